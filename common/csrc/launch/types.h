@@ -1,0 +1,58 @@
+// The seam between the binding and the kernels: plain data, no torch header, no vendor header.
+//
+// The binding has checked every args struct before launch() sees it: shapes agree, outputs overlap
+// nothing they may not, and there is at least one element to write. It has not looked at values, so
+// a kernel must distrust every index. Strides count elements, and may be 0 on an input.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace llm_kernels {
+
+enum class Float : int32_t { f16, bf16, f32 };
+
+constexpr int size_of(Float type) { return type == Float::f32 ? 4 : 2; }
+
+// Rows whose elements are adjacent.
+struct Matrix {
+  void* data;
+  int64_t stride;
+};
+
+// A strided vector. An optional argument that was left out has null data.
+template <class T>
+struct Strided {
+  T* data;
+  int64_t stride;
+};
+
+// A strided vector of int32, or of int64 when `wide`. Left out, it has null data.
+struct Indices {
+  void* data;
+  int64_t stride;
+  bool wide;
+};
+
+// A table of int32 or int64 with any two strides. Left out, it has null data.
+struct IndexTable {
+  void* data;
+  int64_t row_stride, column_stride;
+  bool wide;
+};
+
+// Where one call runs. The binding has made `device` current.
+class Context {
+ public:
+  int32_t device = 0;
+  void* stream = nullptr;
+
+  // Uninitialised device memory from torch's allocator, aligned to at least 64 bytes and good for
+  // all work that this call puts on `stream`. Call it from the thread that called launch().
+  virtual void* scratch(size_t bytes) = 0;
+
+ protected:
+  ~Context() = default;
+};
+
+}  // namespace llm_kernels
