@@ -1,0 +1,1 @@
+"""One suite, through the public API, that every backend passes unchanged."""

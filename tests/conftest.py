@@ -1,0 +1,55 @@
+"""Chooses the backend under test, and with it the tests that apply."""
+
+import os
+
+import pytest
+import torch
+
+import llm_kernels
+
+MARKERS = {
+    "large": "too much work for an emulated device",
+    "huge": "passes 2^31 elements or bytes, and needs up to 10 GB of memory",
+    "accelerator": "needs graphs, streams or a device to start; deselected on CPU tensors",
+    "compile": "runs torch.compile or opcheck",
+    "model": "downloads a model from the Hugging Face hub",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        default="cpu",
+        help="the backend to test, as llm_kernels.backends() names it (default: cpu), "
+        "or 'reference' for LLM_KERNELS_FALLBACK=reference on CPU tensors",
+    )
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def served_device_type(name):
+    """The type of device whose calls go to the backend `name`, or None if there is none."""
+    loaded = {found.name: found.device_type for found in llm_kernels.backends() if found.loaded}
+    if os.environ.get("LLM_KERNELS_FALLBACK") == "reference" and "cpu" not in loaded.values():
+        loaded["reference"] = "cpu"
+    return loaded.get(name)
+
+
+def pytest_collection_modifyitems(config, items):
+    if served_device_type(config.getoption("backend")) == "cpu":
+        dropped = [item for item in items if item.get_closest_marker("accelerator")]
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = [item for item in items if not item.get_closest_marker("accelerator")]
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    """The torch.device of the backend under test."""
+    name = pytestconfig.getoption("backend")
+    device_type = served_device_type(name)
+    if device_type is None:
+        pytest.fail(f"backend {name!r} is not loaded: {llm_kernels.backends()}", pytrace=False)
+    return torch.empty(0, device=device_type).device
