@@ -1,0 +1,1 @@
+"""`llm_kernels.compat` under its short name."""

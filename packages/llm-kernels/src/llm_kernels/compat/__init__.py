@@ -1,0 +1,1 @@
+"""Drop-in modules with other libraries' signatures: `vllm` and `sglang`."""

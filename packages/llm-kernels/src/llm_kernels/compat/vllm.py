@@ -1,0 +1,136 @@
+"""Stands in for `vllm._custom_ops`, from vLLM 0.6.6 on, and for vLLM's LoRA ops.
+
+>>> from llm_kernels.compat import vllm as ops
+>>> output = torch.empty(1, 2)
+>>> ops.moe_sum(torch.ones(1, 3, 2), output)
+>>> output
+tensor([[3., 3.]])
+"""
+
+from torch import Tensor
+
+from .. import _awq, _ops
+from ._vllm_fp8 import scaled_fp8_quant
+from ._vllm_lora import (
+    bgmv_expand,
+    bgmv_expand_slice,
+    bgmv_shrink,
+    lora_expand,
+    lora_shrink,
+    sgmv_expand,
+    sgmv_expand_slice,
+    sgmv_shrink,
+)
+
+__all__ = [
+    "awq_dequantize",
+    "awq_dequantize_triton",
+    "bgmv_expand",
+    "bgmv_expand_slice",
+    "bgmv_shrink",
+    "lora_expand",
+    "lora_shrink",
+    "moe_align_block_size",
+    "moe_sum",
+    "rotary_embedding",
+    "scaled_fp8_quant",
+    "sgmv_expand",
+    "sgmv_expand_slice",
+    "sgmv_shrink",
+    "topk_softmax",
+]
+
+
+def rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+    rope_dim_offset: int = 0,
+    inverse: bool = False,
+) -> None:
+    """As `llm_kernels.rotary_embedding`."""
+    _ops.rotary_embedding(
+        positions, query, key, head_size, cos_sin_cache, is_neox, rope_dim_offset, inverse
+    )
+
+
+def topk_softmax(
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    token_expert_indices: Tensor | None = None,
+    gating_output: Tensor | None = None,
+    renormalize: bool = False,
+    e_score_correction_bias: Tensor | None = None,
+    is_padding: Tensor | None = None,
+    *,
+    token_expert_indicies: Tensor | None = None,
+) -> None:
+    """As `llm_kernels.topk_softmax`, into three `[tokens, k]` tensors.
+
+    Entry `[t, j]` of `token_expert_indices` gets `j * tokens + t`; older vLLM spells it
+    `token_expert_indicies`. The ids of a row marked in `is_padding` become -1.
+    """
+    if (token_expert_indices is None) == (token_expert_indicies is None):
+        raise TypeError("topk_softmax: give token_expert_indices, in one of its two spellings")
+    if gating_output is None:
+        raise TypeError("topk_softmax: gating_output is missing")
+    _ops.topk_softmax(
+        topk_weights,
+        topk_ids,
+        gating_output,
+        renormalize,
+        e_score_correction_bias,
+        token_expert_indicies if token_expert_indices is None else token_expert_indices,
+        is_padding,
+        None,
+        0.0,
+    )
+
+
+def moe_align_block_size(
+    topk_ids: Tensor,
+    num_experts: int,
+    block_size: int,
+    sorted_token_ids: Tensor,
+    experts_ids: Tensor,
+    num_tokens_post_pad: Tensor,
+    expert_map: Tensor | None = None,
+    scatter_idx: Tensor | None = None,
+) -> None:
+    """As `llm_kernels.moe_align_block_size`, into the three given vectors."""
+    if scatter_idx is not None:
+        raise NotImplementedError("moe_align_block_size: scatter_idx is not implemented")
+    _ops.moe_align_block_size(
+        sorted_token_ids,
+        experts_ids,
+        num_tokens_post_pad,
+        topk_ids,
+        num_experts,
+        block_size,
+        expert_map,
+        False,
+    )
+
+
+def moe_sum(
+    input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
+) -> None:
+    """As `llm_kernels.moe_sum`, into `output`. `expert_map` has no effect without `topk_ids`."""
+    _ops.moe_sum(output, input, 1.0, topk_ids, None if topk_ids is None else expert_map)
+
+
+def awq_dequantize(
+    qweight: Tensor, scales: Tensor, zeros: Tensor, split_k_iters: int, thx: int, thy: int
+) -> Tensor:
+    """As `llm_kernels.awq_dequantize`. The last three only shape vLLM's own launch."""
+    return _awq.awq_dequantize(qweight, scales, zeros)
+
+
+def awq_dequantize_triton(
+    qweight: Tensor, scales: Tensor, zeros: Tensor, block_size_x: int = 32, block_size_y: int = 32
+) -> Tensor:
+    """As `llm_kernels.awq_dequantize`. The block sizes only shape vLLM's own launch."""
+    return _awq.awq_dequantize(qweight, scales, zeros)
