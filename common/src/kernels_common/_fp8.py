@@ -1,0 +1,116 @@
+"""Quantisation to fp8, with a static, a per-tensor or a per-token scale."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._checks import FLOATS, Arg, divides, holds
+from ._op import Op
+
+# e4m3fnuz reaches 240, but engines clamp it at 224, which has the bits of e4m3fn's 448.
+_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
+
+
+def _check_tensors(out: Arg, input: Arg, scale: Arg) -> None:
+    input.expect_dtype(*FLOATS)
+    input.expect_dims(2, 2, "[tokens, hidden]")
+    input.expect_rows()
+    out.expect_dtype(*_MAX)
+    out.expect_matrix(*input.shape)
+    scale.expect_dtype(torch.float32)
+
+
+def _check_static(out: Arg, input: Arg, scale: Arg) -> None:
+    _check_tensors(out, input, scale)
+    rows, columns = input.shape
+    if len(scale.shape) == 2:
+        fits = divides(scale.shape[0], rows) & divides(scale.shape[1], columns)
+    else:
+        fits = scale.tensor.numel() == 1
+    if not holds(fits):
+        scale.refuse_shape(f"have one element or two sizes that divide [{rows}, {columns}]")
+
+
+def _check_per_tensor(out: Arg, scale: Arg, input: Arg) -> None:
+    _check_tensors(out, input, scale)
+    scale.expect_one_element()
+
+
+def _check_per_token(out: Arg, scale: Arg, input: Arg, scale_ub: Arg | None) -> None:
+    _check_tensors(out, input, scale)
+    if len(scale.shape) == 1:
+        scale.expect_shape(input.shape[0])
+    else:
+        scale.expect_shape(input.shape[0], 1)
+    if scale_ub:
+        scale_ub.expect_dtype(torch.float32)
+        scale_ub.expect_one_element()
+
+
+def _store(out: Tensor, scaled: Tensor) -> None:
+    """Write the codes of fp32 values, which are clobbered."""
+    top = _MAX[out.dtype]
+    out.copy_(scaled.nan_to_num_(nan=top).clamp_(-top, top))
+
+
+def _row_amax(input: Tensor) -> Tensor:
+    if input.shape[1] == 0:
+        return input.new_zeros(input.shape[0], 1, dtype=torch.float32)
+    return input.abs().nan_to_num_(nan=0.0, posinf=math.inf).amax(1, keepdim=True).float()
+
+
+def _scale_for(amax: Tensor, out: Tensor) -> Tensor:
+    # The divisor is a tensor: on GPUs torch multiplies by the reciprocal of a Python number.
+    return amax / torch.full_like(amax, _MAX[out.dtype])
+
+
+def _static(out: Tensor, input: Tensor, scale: Tensor) -> None:
+    if input.numel() == 0:
+        return
+    down, across = scale.shape if scale.dim() == 2 else (1, 1)
+    blocks = input.float().reshape(down, input.shape[0] // down, across, -1)
+    _store(out, (blocks * scale.reciprocal().reshape(down, 1, across, 1)).reshape(input.shape))
+
+
+def _per_tensor(out: Tensor, scale: Tensor, input: Tensor) -> None:
+    if input.numel() == 0:
+        scale.zero_()
+        return
+    found = _scale_for(_row_amax(input).amax(), out)
+    scale.copy_(found)
+    _store(out, input.float() * torch.where(found == 0, 0.0, found.reciprocal()))
+
+
+def _per_token(out: Tensor, scale: Tensor, input: Tensor, scale_ub: Tensor | None) -> None:
+    amax = _row_amax(input)
+    if scale_ub is not None:
+        amax = torch.fmin(amax, scale_ub.reshape(()))
+    found = _scale_for(amax, out).clamp_(min=1 / (_MAX[out.dtype] * 512))
+    scale.copy_(found.view(scale.shape))
+    _store(out, input.float() / found)
+
+
+_OPS = (
+    Op(
+        "fp8_quant_static",
+        "Tensor(a!) out, Tensor input, Tensor scale",
+        public_name="scaled_fp8_quant",
+        check=_check_static,
+        reference=_static,
+    ),
+    Op(
+        "fp8_quant_per_tensor",
+        "Tensor(a!) out, Tensor(b!) scale, Tensor input",
+        public_name="scaled_fp8_quant",
+        check=_check_per_tensor,
+        reference=_per_tensor,
+    ),
+    Op(
+        "fp8_quant_per_token",
+        "Tensor(a!) out, Tensor(b!) scale, Tensor input, Tensor? scale_ub",
+        public_name="scaled_fp8_quant",
+        check=_check_per_token,
+        reference=_per_token,
+    ),
+)

@@ -1,0 +1,53 @@
+"""Whether strided tensors can share memory. csrc/binding/overlap.h is the same rule in C++.
+
+Both tests are sound, not exact: they accept no true overlap, and may refuse an exotic layout.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Footprint(NamedTuple):
+    """The bytes of a tensor that has elements."""
+
+    start: int
+    item_size: int
+    steps: list[tuple[int, int]]  # (size, stride in bytes) of each dimension longer than 1
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Footprint":
+        item_size = tensor.element_size()
+        dims = zip(tensor.shape, tensor.stride(), strict=True)
+        steps = [(size, stride * item_size) for size, stride in dims if size > 1]
+        return cls(tensor.data_ptr(), item_size, steps)
+
+    def extent(self, period: int = 0) -> int:
+        """Bytes from first to last, leaving out strides that are multiples of a `period`."""
+        return self.item_size + sum(
+            (size - 1) * stride for size, stride in self.steps if not period or stride % period
+        )
+
+
+def may_overlap_itself(footprint: Footprint) -> bool:
+    """False if each stride steps over all that the smaller strides reach."""
+    reach = footprint.item_size
+    for size, stride in sorted(footprint.steps, key=lambda step: step[1]):
+        if stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def may_overlap(a: Footprint, b: Footprint) -> bool:
+    """False if the byte ranges are disjoint, outright or modulo a stride of either tensor.
+
+    The second case admits slices that interleave, such as the q and k of a fused qkv.
+    """
+    distance = b.start - a.start
+    if distance >= a.extent() or -distance >= b.extent():
+        return False
+    return not any(
+        period and a.extent(period) <= distance % period <= period - b.extent(period)
+        for _, period in a.steps + b.steps
+    )

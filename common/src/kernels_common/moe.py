@@ -1,0 +1,261 @@
+"""Mixture of experts: routing, grouping tokens by expert, and summing the experts' results."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._checks import FLOATS, INDICES, INT32_MAX, Arg, expect_range, holds, refuse, signed
+from ._op import Op
+
+__all__ = ["aligned_size"]
+
+_ALIGN = "moe_align_block_size"
+_EXPERT_IDS = (*INDICES, torch.uint32)
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+_MAX_EXPERTS = 4096
+
+
+def aligned_size(n: int, buckets: int, block_size: int) -> int:
+    """Return the most slots that `n` ids can fill once each bucket is padded to whole blocks.
+
+    `n` may be symbolic. Raises RuntimeError as `moe_align_block_size` does if there is no bucket,
+    `block_size` is out of range or the result is past int32, so that nothing is allocated in vain.
+    """
+    if not (buckets >= 1 and 1 <= block_size <= INT32_MAX):
+        if buckets < 1:
+            expect_range(_ALIGN, "num_experts", buckets, 1, _MAX_EXPERTS)
+        expect_range(_ALIGN, "block_size", block_size, 1, INT32_MAX)
+    # A bucket's first id opens a block, and after that it takes `block_size` ids to open another.
+    used = min(n, buckets) if type(n) is int else torch.sym_min(n, buckets)  # type: ignore[no-untyped-call]
+    size = block_size * (used + (n - used) // block_size)
+    if not holds(size <= INT32_MAX):
+        expectation = f"fit {INT32_MAX} slots when padded"
+        refuse(_ALIGN, "topk_ids", expectation, f"{n} ids in blocks of {block_size}")
+    return size
+
+
+def _check_topk(
+    weights: Arg,
+    ids: Arg,
+    logits: Arg,
+    renormalize: bool,
+    bias: Arg | None,
+    source_rows: Arg | None,
+    is_padding: Arg | None,
+    logit_bias: Arg | None,
+    soft_cap: float,
+) -> None:
+    logits.expect_dtype(*FLOATS)
+    logits.expect_dims(2, 2, "[tokens, experts]")
+    tokens, experts = logits.shape
+    logits.expect_count(experts, 1, _MAX_EXPERTS, "experts")
+    logits.expect_rows()
+    weights.expect_dtype(torch.float32)
+    weights.expect_dims(2, 2, "[tokens, k]")
+    k = weights.shape[1]
+    expect_range(logits.op, "k", k, 1, experts)
+    weights.expect_matrix(tokens, k)
+    ids.expect_dtype(*_EXPERT_IDS)
+    ids.expect_shape(tokens, k)
+    for per_expert in (bias, logit_bias):
+        if per_expert:
+            per_expert.expect_dtype(torch.float32)
+            per_expert.expect_shape(experts)
+    if source_rows:
+        source_rows.expect_dtype(torch.int32)
+        source_rows.expect_matrix(tokens, k)
+        source_rows.expect_count(tokens * k, 0, INT32_MAX, "elements")
+    if is_padding:
+        is_padding.expect_dtype(torch.bool)
+        is_padding.expect_shape(tokens)
+    if not 0 <= soft_cap <= _FLOAT32_MAX:
+        refuse(logits.op, "soft_cap", "be finite and not negative", f"{soft_cap:g}")
+
+
+def _topk(
+    weights: Tensor,
+    ids: Tensor,
+    logits: Tensor,
+    renormalize: bool,
+    bias: Tensor | None,
+    source_rows: Tensor | None,
+    is_padding: Tensor | None,
+    logit_bias: Tensor | None,
+    soft_cap: float,
+) -> None:
+    tokens, k = weights.shape
+    logits = logits.float()
+    if soft_cap:
+        logits = soft_cap * torch.tanh(logits / soft_cap)
+    if logit_bias is not None:
+        logits = logits + logit_bias
+    # A softmax that is not finite is NaN throughout its row.
+    scores = probabilities = logits.softmax(1).nan_to_num_(nan=0.0)
+    if bias is not None:
+        scores = (scores + bias).nan_to_num_(nan=-math.inf, posinf=math.inf, neginf=-math.inf)
+    best = scores.argsort(dim=1, descending=True, stable=True)[:, :k]  # topk breaks ties at will
+    chosen = probabilities.gather(1, best)
+    if renormalize:
+        total = chosen.sum(1, keepdim=True)
+        chosen *= torch.where(total > 0, total.reciprocal(), 1.0)
+    weights.copy_(chosen)
+    signed(ids).copy_(best if is_padding is None else best.masked_fill(is_padding[:, None], -1))
+    if source_rows is not None:
+        source_rows.copy_(torch.arange(k * tokens, device=ids.device).view(k, tokens).T)
+
+
+def _check_list(output: Arg, least: int) -> None:
+    output.expect_dtype(torch.int32)
+    output.expect_dims(1, 1, "[length]")
+    output.expect_count(output.shape[0], least, INT32_MAX, "elements")
+    output.expect_rows()
+
+
+def _check_align(
+    sorted_ids: Arg,
+    block_experts: Arg,
+    padded_count: Arg,
+    topk_ids: Arg,
+    num_experts: int,
+    block_size: int,
+    expert_map: Arg | None,
+    keep_unrouted: bool,
+) -> None:
+    topk_ids.expect_dtype(*_EXPERT_IDS)
+    topk_ids.expect_dims(1, 2, "[tokens, k] or [tokens]")
+    expect_range(_ALIGN, "num_experts", num_experts, 1, _MAX_EXPERTS)
+    slots = aligned_size(topk_ids.tensor.numel(), num_experts + keep_unrouted, block_size)
+    _check_list(sorted_ids, slots)
+    _check_list(block_experts, slots // block_size)
+    padded_count.expect_dtype(torch.int32)
+    padded_count.expect_shape(1)
+    if expert_map:
+        if keep_unrouted:
+            expert_map.refuse("be None with keep_unrouted", "a tensor")
+        expert_map.expect_dtype(*INDICES)
+        expert_map.expect_shape(num_experts)
+
+
+def _check_align_indices(
+    sorted_ids: Arg,
+    block_experts: Arg,
+    padded_count: Arg,
+    topk_ids: Arg,
+    num_experts: int,
+    block_size: int,
+    expert_map: Arg | None,
+    keep_unrouted: bool,
+) -> None:
+    topk_ids.expect_entries(-1, num_experts - 1)
+    if expert_map:
+        expert_map.expect_entries(-1, num_experts - 1)
+
+
+def _local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """The ids as int64, through the map if there is one. An id outside the map becomes -1."""
+    ids = signed(topk_ids).long()
+    if expert_map is None:
+        return ids
+    none = len(expert_map)
+    table = torch.nn.functional.pad(expert_map.long(), (0, 1), value=-1)
+    return table[ids.masked_fill((ids < 0) | (ids > none), none)]
+
+
+def _align(
+    sorted_ids: Tensor,
+    block_experts: Tensor,
+    padded_count: Tensor,
+    topk_ids: Tensor,
+    num_experts: int,
+    block_size: int,
+    expert_map: Tensor | None,
+    keep_unrouted: bool,
+) -> None:
+    ids = _local_ids(topk_ids, expert_map).flatten()
+    n, device = len(ids), ids.device
+    lowest = -1 if keep_unrouted else 0
+    # Dropped ids sort last, as the expert `num_experts`.
+    ids, order = ids.masked_fill((ids < lowest) | (ids > num_experts), num_experts).sort(
+        stable=True
+    )
+    starts = torch.searchsorted(ids, torch.arange(lowest, num_experts + 1, device=device))
+    blocks = (starts.diff() + block_size - 1) // block_size
+    first_block = torch.nn.functional.pad(blocks.cumsum(0), (1, 0))
+
+    slot = torch.arange(n, device=device) + (first_block * block_size - starts)[ids - lowest]
+    spare = len(sorted_ids)
+    slots = order.new_full((spare + 1,), n)
+    slots[slot.masked_fill_(ids == num_experts, spare)] = order
+    sorted_ids.copy_(slots[:spare])
+
+    block = torch.arange(len(block_experts), device=device)
+    expert = torch.searchsorted(first_block[1:], block, right=True) + lowest
+    block_experts.copy_(expert.masked_fill_(expert == num_experts, -1))
+    padded_count.copy_(first_block[-1:] * block_size)
+
+
+def _check_sum(
+    out: Arg, input: Arg, scale: float, topk_ids: Arg | None, expert_map: Arg | None
+) -> None:
+    input.expect_dtype(*FLOATS)
+    input.expect_dims(3, 3, "[tokens, k, hidden]")
+    tokens, k, hidden = input.shape
+    out.expect_dtype_of(input)
+    out.expect_matrix(tokens, hidden)
+    if topk_ids:
+        topk_ids.expect_dtype(*_EXPERT_IDS)
+        topk_ids.expect_shape(tokens, k)
+    if expert_map:
+        if not topk_ids:
+            expert_map.refuse("come with topk_ids", "topk_ids=None")
+        expert_map.expect_dtype(*INDICES)
+        expert_map.expect_dims(1, 1, "[experts]")
+
+
+def _check_sum_indices(
+    out: Arg, input: Arg, scale: float, topk_ids: Arg | None, expert_map: Arg | None
+) -> None:
+    if topk_ids:
+        topk_ids.expect_entries(-1, expert_map.shape[0] - 1 if expert_map else None)
+    if expert_map:
+        expert_map.expect_entries(-1, None)
+
+
+def _sum(
+    out: Tensor, input: Tensor, scale: float, topk_ids: Tensor | None, expert_map: Tensor | None
+) -> None:
+    if topk_ids is not None:
+        input = input.masked_fill(_local_ids(topk_ids, expert_map)[..., None] < 0, 0)
+    total = out.new_zeros(out.shape, dtype=torch.float32)
+    for slot in input.unbind(1):  # torch.sum would choose its own order
+        total += slot
+    out.copy_(total if scale == 1 else total.mul_(scale))
+
+
+_OPS = (
+    Op(
+        "topk_softmax",
+        "Tensor(a!) weights, Tensor(b!) ids, Tensor logits, bool renormalize, Tensor? bias, "
+        "Tensor(c!)? source_rows=None, Tensor? is_padding=None, Tensor? logit_bias=None, "
+        "float soft_cap=0.0",
+        check=_check_topk,
+        reference=_topk,
+    ),
+    Op(
+        _ALIGN,
+        "Tensor(a!) sorted_ids, Tensor(b!) block_experts, Tensor(c!) padded_count, "
+        "Tensor topk_ids, int num_experts, int block_size, Tensor? expert_map, "
+        "bool keep_unrouted=False",
+        check=_check_align,
+        check_indices=_check_align_indices,
+        reference=_align,
+    ),
+    Op(
+        "moe_sum",
+        "Tensor(a!) out, Tensor input, float scale, Tensor? topk_ids, Tensor? expert_map",
+        check=_check_sum,
+        check_indices=_check_sum_indices,
+        reference=_sum,
+    ),
+)
