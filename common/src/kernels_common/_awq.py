@@ -12,6 +12,7 @@ def _check(out: Arg, qweight: Arg, scales: Arg, zeros: Arg) -> None:
     qweight.expect_dims(2, 2, "[rows, columns / 8]")
     qweight.expect_rows()
     rows, words = qweight.shape
+    qweight.expect_count(words, 0, (2**63 - 1) // 8, "columns")
     scales.expect_dtype(*FLOATS)
     scales.expect_dims(2, 2, "[groups, columns]")
     groups = scales.shape[0]
