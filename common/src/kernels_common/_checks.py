@@ -32,7 +32,7 @@ def holds(condition: bool | torch.SymBool) -> bool:
 
 def at_least(value: int, least: int) -> int:
     """`max` that leaves a symbolic size symbolic."""
-    larger: int = torch.sym_max(value, least)  # type: ignore[no-untyped-call]
+    larger: int = torch.sym_max(value, least)
     return larger
 
 

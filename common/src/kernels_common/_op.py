@@ -10,7 +10,7 @@ from ._checks import Arg
 from ._overlap import Footprint, may_overlap, may_overlap_itself
 
 _NAMESPACE = "llm_kernels"
-_LIBRARY = torch.library.Library(_NAMESPACE, "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library(_NAMESPACE, "DEF")
 
 
 class Op:
@@ -41,8 +41,8 @@ class Op:
         self.schema = f"{name}({parameters}) -> ()"
         self._check, self._reference, self._check_indices = check, reference, check_indices
 
-        _LIBRARY.define(self.schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
-        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # type: ignore[no-untyped-call]
+        _LIBRARY.define(self.schema, tags=[torch.Tag.pt2_compliant_tag])
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         self.overload: torch._ops.OpOverload = getattr(getattr(torch.ops, _NAMESPACE), name).default
         torch.library.register_fake(self.overload, self.check, lib=_LIBRARY)
 

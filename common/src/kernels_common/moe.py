@@ -27,7 +27,7 @@ def aligned_size(n: int, buckets: int, block_size: int) -> int:
             expect_range(_ALIGN, "num_experts", buckets, 1, _MAX_EXPERTS)
         expect_range(_ALIGN, "block_size", block_size, 1, INT32_MAX)
     # A bucket's first id opens a block, and after that it takes `block_size` ids to open another.
-    used = min(n, buckets) if type(n) is int else torch.sym_min(n, buckets)  # type: ignore[no-untyped-call]
+    used = min(n, buckets) if type(n) is int else torch.sym_min(n, buckets)
     size = block_size * (used + (n - used) // block_size)
     if not holds(size <= INT32_MAX):
         expectation = f"fit {INT32_MAX} slots when padded"

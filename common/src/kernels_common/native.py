@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from pathlib import Path
 
 import torch
 
@@ -27,4 +28,4 @@ def load_library(path: str | os.PathLike[str]) -> None:
         OSError: With the loader's own text, which names a missing dependency or symbol.
             (`torch.ops.load_library` would replace that text.)
     """
-    ctypes.CDLL(os.path.abspath(path))
+    ctypes.CDLL(str(Path(path).absolute()))

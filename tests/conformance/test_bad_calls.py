@@ -1,0 +1,192 @@
+"""A bad call raises the same error from the backend, the Python checks and tracing, and writes
+nothing. `verdict` asserts the agreement and the untouched memory for every call made here."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from kernels_common import OPS
+from kernels_common.moe import aligned_size
+
+from .bad_calls import BAD, GOOD, TOKENS, t
+from .verdicts import arguments, memory_of, outputs_of, refusal, tensor_specs, verdict
+
+DTYPES = [
+    getattr(torch, name)
+    for name in (
+        *("float16", "bfloat16", "float32", "float64", "complex64", "bool"),
+        *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
+    )
+]
+ANY_STRIDES = {
+    *("scale", "scale_ub", "bias", "logit_bias", "is_padding", "ids", "topk_ids", "expert_map"),
+    *("positions", "indices", "seq_lens"),
+}
+
+every_op = pytest.mark.parametrize("op", OPS)
+
+
+@every_op
+def test_the_good_call_runs_and_changes_every_output(op, device):
+    values = arguments(op, {}, lambda spec: spec.make(device))
+    before = {name: memory_of(values[name]) for name in outputs_of(op)}
+    OPS[op].check_indices(*values.values())
+    OPS[op].overload(*values.values())
+    for name, memory in before.items():
+        assert not torch.equal(memory_of(values[name]), memory), name
+
+
+@pytest.mark.parametrize(("op", "changes", "error"), BAD, ids=[f"{op}-{e}" for op, _, e in BAD])
+def test_table(op, changes, error, device):
+    assert verdict(op, changes, device) == error
+
+
+@every_op
+def test_tracing_gives_the_same_errors(op, device):
+    def fake(spec):
+        strides = spec.strides or torch.empty(spec.shape, device="meta").stride()
+        return torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=device)
+
+    rows = [row[1:] for row in BAD if row[0] == op and "overlap" not in row[2]]
+    assert rows
+    with FakeTensorMode():
+        for changes, error in rows:
+            args = arguments(op, changes, fake).values()
+            assert refusal(OPS[op].overload, *args) == f"{OPS[op].public_name}: {error}"
+
+
+@every_op
+def test_checks_take_a_token_count_that_depends_on_data(op, device):
+    """Any branch on such a size raises, so this shows that no check specialises the count."""
+    shapes = ShapeEnv()
+    tokens = shapes.create_unbacked_symint()
+    torch._check(tokens >= 0)
+
+    def fake(spec):
+        shape = [tokens if size == TOKENS else size for size in spec.shape]
+        return torch.empty(shape, dtype=spec.dtype, device=device)
+
+    with FakeTensorMode(shape_env=shapes):
+        OPS[op].overload(*arguments(op, {}, fake).values())
+    assert not shapes.guards
+    assert not tokens.node.expr.is_number
+
+
+@every_op
+def test_dtypes(op, device):
+    for name, spec in tensor_specs(op).items():
+        for dtype in DTYPES:
+            error = verdict(op, {name: replace(spec, dtype=dtype)}, device)
+            if dtype in (torch.float64, torch.complex64, torch.int8, torch.float8_e5m2):
+                assert error.startswith(f"{name} must have"), (name, error)
+                assert error.endswith(f"got {str(dtype).removeprefix('torch.')}")
+
+
+@every_op
+def test_too_many_dimensions(op, device):
+    for name, spec in tensor_specs(op).items():
+        shape = [2] * (5 - len(spec.shape)) + list(spec.shape)
+        error = verdict(op, {name: t(spec.dtype, *shape)}, device)
+        assert error.startswith(f"{name} must have"), error
+        assert error.endswith(f"got shape {shape}")
+
+
+@every_op
+def test_one_tensor_with_another_token_count(op, device):
+    for name, spec in tensor_specs(op).items():
+        if spec.shape[0] == TOKENS:
+            changes = {name: t(spec.dtype, 2 * TOKENS + 1, *spec.shape[1:])}
+            assert " must have " in verdict(op, changes, device), name
+
+
+@every_op
+def test_devices(op, device):
+    other = torch.device("meta" if device.type == "cpu" else "cpu")
+    for name, spec in tensor_specs(op).items():
+        error = verdict(op, {name: spec.make(other)}, device)
+        assert " must be on the device of " in error
+        assert all(word in error for word in (name, str(device), str(other))), error
+
+
+@every_op
+def test_none_for_a_required_tensor(op, device):
+    for argument in OPS[op].overload._schema.arguments:
+        if str(argument.type) == "Tensor":
+            error = verdict(op, {argument.name: None}, device)
+            assert error == f"{argument.name} must be a tensor, got None"
+
+
+@every_op
+def test_last_strides(op, device):
+    for name, spec in tensor_specs(op).items():
+        strides = [2 * stride for stride in spec.make("cpu").stride()]
+        error = verdict(op, {name: replace(spec, strides=tuple(strides))}, device)
+        if name in ANY_STRIDES or spec.shape[-1] == 1 or (op, name) == ("moe_sum", "input"):
+            assert error is None
+        else:
+            got = f"shape {list(spec.shape)} with strides {strides}"
+            assert error == f"{name} must have a last stride of 1, got {got}"
+
+
+@every_op
+def test_sparse_tensors(op, device):
+    """The dispatcher hands these to no backend, so the call is made in the usual way."""
+    for name, spec in tensor_specs(op).items():
+        sparse = torch.ones(spec.shape).to_sparse()
+        args = arguments(op, {name: sparse}, lambda spec: spec.make("cpu")).values()
+        error = f"{OPS[op].public_name}: {name} must have a strided layout, got torch.sparse_coo"
+        assert refusal(OPS[op].overload, *args) == error
+
+
+def _random_change(value, rng):
+    if isinstance(value, (bool, float)):
+        return type(value)(not value)
+    if isinstance(value, int):
+        return rng.choice([-1, 0, 1, value - 1, value + 1, 2 * value])
+    shape = list(value.shape)
+    place = rng.randrange(len(shape))
+    match rng.randrange(5):
+        case 0:
+            return replace(value, dtype=rng.choice(DTYPES))
+        case 1:
+            return replace(value, strides=tuple(rng.choice([0, 1, 3, 40]) for _ in shape))
+        case 2:
+            shape[place] = rng.choice([0, 1, shape[place] - 1, shape[place] + 1])
+        case 3:
+            shape.insert(place, rng.choice([1, 2]))
+        case 4:
+            del shape[place]
+    return t(value.dtype, *shape)
+
+
+@every_op
+def test_random_changes_get_the_same_verdict(op, device):
+    """With several faults at once, both sides must also name the same one first."""
+    rng = random.Random(op)
+    values = {name: value for name, value in GOOD[op].items() if not isinstance(value, list)}
+    values |= tensor_specs(op)
+    verdicts = set()
+    for _ in range(150):
+        names = rng.sample(sorted(values), rng.randint(1, 3))
+        changes = {name: _random_change(values[name], rng) for name in names}
+        verdicts.add(verdict(op, changes, device))
+    assert None in verdicts
+    assert len(verdicts) > 20
+
+
+@pytest.mark.parametrize(
+    ("n", "buckets", "block_size", "error"),
+    [
+        (4, 2, 0, "block_size must be from 1 to 2147483647, got 0"),
+        (4, -1, 4, "num_experts must be from 1 to 4096, got -1"),
+        (4, 2, 2**30, "topk_ids must fit 2147483647 slots when padded"),
+    ],
+)
+def test_aligned_size_refuses_before_anything_is_allocated(n, buckets, block_size, error):
+    with pytest.raises(RuntimeError, match=f"^moe_align_block_size: {error}"):
+        aligned_size(n, buckets, block_size)
