@@ -9,7 +9,7 @@
 #   #define LLM_KERNELS_DISPATCH_KEY CUDA
 #   namespace llm_kernels::backend { inline void* current_stream(int32_t device); }
 #
-# The binding is the object library <TARGET>_binding, for a backend.h that needs settings of its own.
+# The binding is the object library <TARGET>_binding, should backend.h need settings of its own.
 
 include_guard(GLOBAL)
 

@@ -1,6 +1,7 @@
 """Mixture of experts: routing, grouping tokens by expert, and summing the experts' results."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -137,19 +138,10 @@ def _check_align(
         expert_map.expect_shape(num_experts)
 
 
-def _check_align_indices(
-    sorted_ids: Arg,
-    block_experts: Arg,
-    padded_count: Arg,
-    topk_ids: Arg,
-    num_experts: int,
-    block_size: int,
-    expert_map: Arg | None,
-    keep_unrouted: bool,
-) -> None:
-    topk_ids.expect_entries(-1, num_experts - 1)
-    if expert_map:
-        expert_map.expect_entries(-1, num_experts - 1)
+def _check_align_indices(*args: Any) -> None:
+    topk_ids, num_experts, _, expert_map = args[3:7]
+    for ids in filter(None, (topk_ids, expert_map)):
+        ids.expect_entries(-1, num_experts - 1)
 
 
 def _local_ids(topk_ids: Tensor, expert_map: Tensor | None) -> Tensor:
