@@ -1,0 +1,71 @@
+#include "launch/awq.h"
+
+#include "portable/indexing.h"
+#include "portable/pack.h"
+
+namespace llm_kernels {
+namespace {
+
+// 2^23 + the nibble of column j, built without a conversion. The offsets cancel in q - z.
+DEVICE float offset_nibble(uint32_t word, int j) {
+  return device::float_of(0x4B000000u | (word >> 4 * awq_nibble(j) & 0xF));
+}
+
+// A thread unpacks one word in each of kRows rows of one group, which share scales and zeros.
+template <class T, int N, int kRows>
+struct Awq : Kernel {
+  static constexpr int kThreads = 256;
+  AwqArgs args;
+  RowGrid grid;
+  Divisor group_runs;  // runs of kRows rows in a group
+
+  DEVICE void operator()(Shared&) const {
+    const auto [run, word] = grid.place(device::block());
+    const int64_t group = group_runs.divide(run).whole;
+    await_inputs();
+    if (!grid.holds(run, word)) return;
+
+    uint32_t packed[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      packed[i] = row_of<uint32_t>(args.qweight, run * kRows + i)[word];
+    const uint32_t zeros = row_of<uint32_t>(args.zeros, group)[word];
+#pragma unroll
+    for (int first = 0; first < 8; first += N) {
+      const int64_t column = word * 8 + first;
+      const auto scales = Pack<T, N>::load(row_of<T>(args.scales, group) + column);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        float values[N];
+#pragma unroll
+        for (int j = 0; j < N; ++j) {
+          values[j] =
+              (offset_nibble(packed[i], first + j) - offset_nibble(zeros, first + j)) * scales[j];
+        }
+        Pack<T, N>::round(values).store(row_of<T>(args.out, run * kRows + i) + column);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+void launch(const AwqArgs& args, Context& context) {
+  const bool wide = wide_rows(args.type, args.out) && wide_rows(args.type, args.scales);
+  with_pack(args.type, wide, [&](auto element, auto count) {
+    const auto run = [&](auto rows) {
+      const RowGrid grid(args.rows / rows, args.words, TUNE(threads, 256));
+      launch_rows(
+          Awq<decltype(element), decltype(count)::value, rows>{
+              {}, args, grid, Divisor(args.group_size / rows)},
+          context);
+    };
+    const int rows = TUNE(depth, args.group_size % 4 == 0 ? 4 : 1);
+    rows == 8   ? run(Int<8>{})
+    : rows == 4 ? run(Int<4>{})
+    : rows == 2 ? run(Int<2>{})
+                : run(Int<1>{});
+  });
+}
+
+}  // namespace llm_kernels

@@ -1,0 +1,129 @@
+// Reductions and scans over lanes, warps and blocks, each in a fixed order.
+#pragma once
+
+#include "portable/kernel.h"
+
+namespace llm_kernels {
+
+DEVICE device::LaneMask lanes_below() { return (device::LaneMask{1} << lane()) - 1; }
+
+DEVICE float shuffle_xor(float value, int mask) {
+  return device::float_of(device::shuffle_xor(device::bits_of(value), mask));
+}
+
+// Maps floats to integers of the same order, and back.
+DEVICE uint32_t order_of(float value) {
+  const uint32_t bits = device::bits_of(value);
+  return bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000u);
+}
+
+DEVICE float from_order(uint32_t order) {
+  return device::float_of(order ^ (uint32_t(int32_t(~order) >> 31) | 0x80000000u));
+}
+
+// These reduce each aligned run of kLanes lanes, and give all of them the result.
+
+template <int kLanes>
+DEVICE float lanes_sum(float value) {
+#pragma unroll
+  for (int mask = kLanes / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
+  return value;
+}
+
+template <int kLanes>
+DEVICE uint32_t lanes_max(uint32_t value) {
+  if constexpr (kLanes == device::kWarp) {
+    return device::warp_max(value);
+  } else {
+#pragma unroll
+    for (int mask = kLanes / 2; mask > 0; mask /= 2) {
+      value = most(value, device::shuffle_xor(value, mask));
+    }
+    return value;
+  }
+}
+
+template <int kLanes>
+DEVICE uint64_t lanes_max(uint64_t value) {
+  if constexpr (kLanes == device::kWarp) {
+    const uint32_t own = uint32_t(value >> 32), high = device::warp_max(own);
+    return uint64_t{high} << 32 | device::warp_max(own == high ? uint32_t(value) : 0);
+  } else {
+#pragma unroll
+    for (int mask = kLanes / 2; mask > 0; mask /= 2) {
+      value = most(value, uint64_t{device::shuffle_xor(uint32_t(value >> 32), mask)} << 32 |
+                              device::shuffle_xor(uint32_t(value), mask));
+    }
+    return value;
+  }
+}
+
+// Inclusive prefix sums over the warp that stop growing at `limit`, which no value exceeds.
+DEVICE int32_t warp_scan(int32_t value, int32_t limit = INT32_MAX) {
+  uint32_t sum = value;
+#pragma unroll
+  for (int by = 1; by < device::kWarp; by *= 2) {
+    const uint32_t earlier = device::shuffle_up(sum, by);
+    if (lane() >= by) sum = least(sum + earlier, uint32_t(limit));
+  }
+  return int32_t(sum);
+}
+
+DEVICE int32_t last_lane(int32_t value) { return device::shuffle(value, device::kWarp - 1); }
+
+// The lanes whose `key`, of `bits` bits, equals this lane's.
+DEVICE device::LaneMask lanes_matching(uint32_t key, int bits) {
+  device::LaneMask same = device::ballot(true);
+#pragma unroll 4
+  for (int bit = 0; bit < bits; ++bit) {
+    const bool set = key >> bit & 1;
+    const device::LaneMask ones = device::ballot(set);
+    same &= set ? ones : ~ones;
+  }
+  return same;
+}
+
+// Shared memory for one exchange among the warps of a block. A barrier must pass before reuse.
+template <class T, int kThreads>
+struct PerWarp {
+  T values[kThreads / device::kWarp];
+
+  // Publishes what the warp's lanes agree on, and waits for the other warps.
+  DEVICE void share(T value) {
+    if (lane() == 0) values[warp()] = value;
+    device::barrier();
+  }
+
+  // Spreads the values of the first `count` warps over the lanes.
+  template <class Fold>
+  DEVICE T gather(int count, Fold fold) const {
+    T result{};
+#pragma unroll
+    for (int first = 0; first < kThreads / device::kWarp; first += device::kWarp) {
+      if (first + lane() < count) result = fold(result, values[first + lane()]);
+    }
+    return result;
+  }
+};
+
+template <class T, int kThreads>
+DEVICE T block_max(T value, PerWarp<T, kThreads>& shared) {
+  shared.share(lanes_max<device::kWarp>(value));
+  return lanes_max<device::kWarp>(shared.gather(warps(), [](T a, T b) { return most(a, b); }));
+}
+
+template <int kThreads>
+DEVICE float block_sum(float value, PerWarp<float, kThreads>& shared) {
+  shared.share(lanes_sum<device::kWarp>(value));
+  return lanes_sum<device::kWarp>(shared.gather(warps(), [](float a, float b) { return a + b; }));
+}
+
+// Inclusive prefix sums over the block. The total must fit int32.
+template <int kThreads>
+DEVICE int32_t block_scan(int32_t value, PerWarp<int32_t, kThreads>& shared) {
+  const int32_t sum = warp_scan(value);
+  shared.share(last_lane(sum));
+  return sum + device::warp_sum(shared.gather(warp(), [](int32_t a, int32_t b) { return a + b; }));
+}
+
+}  // namespace llm_kernels

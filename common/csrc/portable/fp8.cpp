@@ -1,0 +1,259 @@
+#include "portable/collective.h"
+#include "portable/fp8_codec.h"
+#include "portable/indexing.h"
+
+namespace llm_kernels {
+namespace {
+
+constexpr int kStreamThreads = 256;
+constexpr int kRowThreads = 1024;
+constexpr int kAmaxThreads = 512;
+
+DEVICE Times per_tensor_factor(float scale) { return {scale == 0 ? 0 : 1 / scale}; }
+
+// A thread loads kDepth items of a row, then scales and stores them.
+template <class Codec, int kDepth>
+struct Stream : Kernel {
+  static constexpr int kThreads = kStreamThreads;
+  Codec codec;
+  RowGrid grid;
+
+  DEVICE void load(RowGrid::Place at, typename Codec::Item (&items)[kDepth]) const {
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const int64_t item = at.item + i * grid.span();
+      items[i] = codec.load(at.row, item, grid.holds(at.row, item));
+    }
+  }
+
+  DEVICE void store(RowGrid::Place at, const typename Codec::Item (&items)[kDepth],
+                    Times scale) const {
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const int64_t item = at.item + i * grid.span();
+      if (grid.holds(at.row, item)) codec.store(at.row, item, items[i], scale);
+    }
+  }
+};
+
+template <class Codec, int kDepth>
+struct OneScale : Stream<Codec, kDepth> {
+  const float* scale;
+
+  DEVICE void operator()(Kernel::Shared&) const {
+    const auto at = this->grid.place(device::block());
+    typename Codec::Item items[kDepth];
+    await_inputs();
+    const float divisor = *scale;
+    this->load(at, items);
+    this->store(at, items, {1 / divisor});
+  }
+};
+
+template <class Codec>
+struct BlockScales : Stream<Codec, 1> {
+  const float* scales;
+  int64_t row_stride, column_stride;
+  Divisor block_rows, block_items;
+
+  DEVICE void operator()(Kernel::Shared&) const {
+    const auto at = this->grid.place(device::block());
+    const float* scale = scales + block_rows.divide(at.row).whole * row_stride +
+                         block_items.divide(at.item).whole * column_stride;
+    typename Codec::Item items[1];
+    await_inputs();
+    if (!this->grid.holds(at.row, at.item)) return;
+    const float divisor = *scale;
+    this->load(at, items);
+    this->store(at, items, {1 / divisor});
+  }
+};
+
+// First launch of a large per-tensor call: a block walks over tiles and writes their amax.
+template <class Codec>
+struct PartialAmax : Stream<Codec, 4> {
+  static constexpr int kThreads = kAmaxThreads;
+  using Shared = PerWarp<uint32_t, kThreads>;
+  int tiles;
+  uint32_t* partials;
+
+  DEVICE void operator()(Shared& shared) const {
+    float amax = 0;
+    await_inputs();
+    for (int64_t tile = device::block(); tile < tiles; tile += device::blocks()) {
+      typename Codec::Item items[4];
+      this->load(this->grid.place(int(tile)), items);
+#pragma unroll
+      for (const auto& item : items) amax = Codec::amax(item, amax);
+    }
+    const uint32_t bits = block_max(device::bits_of(amax), shared);
+    if (device::thread() == 0) partials[device::block()] = bits;
+  }
+};
+
+// Second launch: every block folds the partial results. Blocks run from the tensor's end, which the
+// first launch has left in the cache.
+template <class Codec, int kDepth>
+struct ScaleByPartials : Stream<Codec, kDepth> {
+  using Shared = PerWarp<uint32_t, kStreamThreads>;
+  const uint32_t* partials;
+  int count;
+  float* scale_out;
+
+  DEVICE void operator()(Shared& shared) const {
+    const auto at = this->grid.place(device::blocks() - 1 - device::block());
+    typename Codec::Item items[kDepth];
+    await_inputs();
+    this->load(at, items);
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kAmaxThreads; i += kStreamThreads) {
+      bits = most(bits, partials[least(i + device::thread(), count - 1)]);
+    }
+    const float scale = device::float_of(block_max(bits, shared)) / max_of(this->codec.format);
+    if (device::block() == 0 && device::thread() == 0) *scale_out = scale;
+    this->store(at, items, per_tensor_factor(scale));
+  }
+};
+
+// A block owns a row and holds kDepth items a thread in registers between finding the amax and
+// storing, so it reads the row once. Only what does not fit is read twice.
+template <class Codec, int kDepth>
+struct RowScale : Kernel {
+  static constexpr int kThreads = kRowThreads;
+  using Shared = PerWarp<uint32_t, kThreads>;
+  Codec codec;
+  int64_t items;
+  Strided<float> scales;
+  const float* scale_ub;
+  bool per_token;  // otherwise the row is a whole tensor
+
+  DEVICE void operator()(Shared& shared) const {
+    const int64_t row = device::block();
+    const int step = device::threads(), past_held = kDepth * step + device::thread();
+    const auto load = [&](int64_t item) { return codec.load(row, item, item < items); };
+    typename Codec::Item held[kDepth];
+    await_inputs();
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) held[i] = load(i * step + device::thread());
+    const float bound = scale_ub ? *scale_ub : INFINITY;
+
+    float amax = 0;
+#pragma unroll 1
+    for (int64_t item = past_held; item < items; item += step) amax = Codec::amax(load(item), amax);
+#pragma unroll
+    for (const auto& item : held) amax = Codec::amax(item, amax);
+    amax = device::float_of(block_max(device::bits_of(amax), shared));
+
+    float scale = device::fmin(amax, bound) / max_of(codec.format);
+    if (per_token) scale = device::fmax(scale, min_scale_of(codec.format));
+    if (device::thread() == 0) scales.data[row * scales.stride] = scale;
+
+    const auto store_from = [&](int64_t item, auto scaling) {
+#pragma unroll 1
+      for (; item < items; item += step) codec.store(row, item, load(item), scaling);
+    };
+    const auto store_all = [&](auto scaling) {
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        const int item = i * step + device::thread();
+        if (item < items) codec.store(row, item, held[i], scaling);
+      }
+      store_from(past_held, scaling);
+    };
+    if (!per_token) {
+      store_all(per_tensor_factor(scale));
+    } else if (amax < Over::kLimit) {
+      store_all(Over{scale, 1 / scale});
+    } else {
+      store_from(device::thread(), [scale](float value) { return value / scale; });
+    }
+  }
+};
+
+// Adjacent rows make one long row, which needs no alignment of its own.
+Fp8Tensors flattened(Fp8Tensors tensors) {
+  const bool adjacent =
+      tensors.input.stride == tensors.columns && tensors.out.stride == tensors.columns;
+  if (adjacent || tensors.rows == 1) {
+    tensors.columns *= tensors.rows;
+    tensors.rows = 1;
+    tensors.input.stride = tensors.out.stride = 0;
+  }
+  return tensors;
+}
+
+template <class Visit>
+void with_depth(int depth, Visit&& visit) {
+  depth == 1 ? visit(Int<1>{}) : depth == 2 ? visit(Int<2>{}) : visit(Int<4>{});
+}
+
+int stream_depth(int64_t items, const Context& context) {
+  return TUNE(depth, items > device::traits(context).cores * 1024 ? 4 : 1);
+}
+
+void launch_row_scale(const Fp8Tensors& tensors, Strided<float> scales, const float* scale_ub,
+                      bool per_token, Context& context) {
+  with_codec(tensors, tensors.columns, context, [&](auto codec) {
+    const int64_t items = tensors.columns / codec.kElements;
+    const bool few = tensors.rows <= device::traits(context).cores;
+    with_depth(TUNE(depth, few && items <= 1024 ? 2 : 4), [&](auto depth) {
+      const RowScale<decltype(codec), depth> kernel{{}, codec, items, scales, scale_ub, per_token};
+      device::launch(kernel, tensors.rows, threads_for(ceil_div(items, depth), kRowThreads),
+                     context);
+    });
+  });
+}
+
+}  // namespace
+
+void launch(const Fp8StaticArgs& args, Context& context) {
+  if (args.block_rows < args.rows || args.block_columns < args.columns) {
+    return with_codec(args, args.block_columns, context, [&](auto codec) {
+      const RowGrid grid(args.rows, args.columns / codec.kElements, kStreamThreads);
+      launch_rows(BlockScales<decltype(codec)>{{{}, codec, grid},
+                                               args.scale,
+                                               args.scale_row_stride,
+                                               args.scale_column_stride,
+                                               Divisor(args.block_rows),
+                                               Divisor(args.block_columns / codec.kElements)},
+                  context);
+    });
+  }
+  const Fp8Tensors flat = flattened(args);
+  with_codec(flat, flat.columns, context, [&](auto codec) {
+    const int64_t items = flat.columns / codec.kElements;
+    with_depth(stream_depth(flat.rows * items, context), [&](auto depth) {
+      const RowGrid grid(flat.rows, items, TUNE(threads, kStreamThreads), depth);
+      launch_rows(OneScale<decltype(codec), depth>{{{}, codec, grid}, args.scale}, context);
+    });
+  });
+}
+
+void launch(const Fp8PerTensorArgs& args, Context& context) {
+  const Fp8Tensors flat = flattened(args);
+  if (flat.rows == 1 && flat.columns <= TUNE(one_block, 32768)) {
+    return launch_row_scale(flat, {args.scale, 0}, nullptr, false, context);
+  }
+  with_codec(flat, flat.columns, context, [&](auto codec) {
+    using Codec = decltype(codec);
+    const int64_t items = flat.columns / codec.kElements;
+    const RowGrid tiles(flat.rows, items, TUNE(threads, kAmaxThreads), 4);
+    const int count = int(least<int64_t>(
+        tiles.blocks(), least(TUNE(waves, 3) * device::traits(context).cores, kAmaxThreads)));
+    auto* partials = static_cast<uint32_t*>(context.scratch(count * sizeof(uint32_t)));
+    device::launch(PartialAmax<Codec>{{{}, codec, tiles}, int(tiles.blocks()), partials}, count,
+                   tiles.threads, context);
+    with_depth(stream_depth(flat.rows * items, context), [&](auto depth) {
+      const RowGrid grid(flat.rows, items, kStreamThreads, depth);
+      launch_rows(ScaleByPartials<Codec, depth>{{{}, codec, grid}, partials, count, args.scale},
+                  context);
+    });
+  });
+}
+
+void launch(const Fp8PerTokenArgs& args, Context& context) {
+  launch_row_scale(args, args.scale, args.scale_ub, true, context);
+}
+
+}  // namespace llm_kernels

@@ -1,0 +1,69 @@
+// What every portable kernel starts from.
+//
+// A kernel is a copyable struct with kThreads (the most a block may have), a Shared type and
+// operator()(Shared&). Blocks have a multiple of kAnyWarp threads. A kernel assumes no warp width,
+// and every lane of a warp reaches its shuffles and votes.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "device.h"
+#include "launch/types.h"
+#include "portable/tune.h"
+
+namespace llm_kernels {
+
+constexpr int kAnyWarp = 64;  // a multiple of every device's warp width
+
+struct Kernel {
+  static constexpr int kResidentBlocks = 0;  // if not 0, registers must allow this many a core
+  struct Shared {};
+};
+
+// A kernel may be started while the one before it still runs. It touches no global memory until
+// this returns; index arithmetic ahead of the call is free.
+DEVICE void await_inputs() {
+  device::release_next();
+  device::await_previous();
+}
+
+DEVICE int lane() { return unsigned(device::thread()) % device::kWarp; }
+DEVICE int warp() { return unsigned(device::thread()) / device::kWarp; }
+DEVICE int warps() { return unsigned(device::threads()) / device::kWarp; }
+
+template <class T>
+constexpr T least(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+constexpr T most(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+constexpr T clamp(T value, T low, T high) {
+  return least(most(value, low), high);
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// The least n with 2^n >= value.
+constexpr int ceil_log2(int64_t value) {
+  int n = 0;
+  while ((int64_t{1} << n) < value) ++n;
+  return n;
+}
+
+// A block size that gives each of `items` a thread, up to `limit`.
+constexpr int threads_for(int64_t items, int limit) {
+  return int(clamp<int64_t>(round_up(items, kAnyWarp), kAnyWarp, limit));
+}
+
+template <int N>
+using Int = std::integral_constant<int, N>;
+
+}  // namespace llm_kernels

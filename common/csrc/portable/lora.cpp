@@ -1,0 +1,91 @@
+// The LoRA entry points: they put the rows in a form that the kernels take, then launch.
+#include <stdexcept>
+
+#include "portable/lora_rows.h"
+#include "portable/lora_slices.h"
+
+namespace llm_kernels {
+namespace {
+
+// Writes each row's adapter. A block owns a range of rows. It walks over all segments, a warp's
+// worth a warp, and looks its rows up among their ends.
+struct SpreadSegments : Kernel {
+  static constexpr int kThreads = 512;
+  struct Shared {
+    int32_t warp_rows[kThreads / device::kWarp];
+    int32_t ends[kThreads], adapters[kThreads];
+  };
+  LoraRows rows;
+  int32_t block_rows;
+  int32_t* out;
+
+  DEVICE void operator()(Shared& shared) const {
+    const int64_t begin = int64_t{device::block()} * block_rows;
+    const int64_t end = least(begin + block_rows, rows.tokens);
+    await_inputs();
+    for (int64_t first = 0, covered = 0; covered < end; first += kThreads) {
+      const SegmentLanes segments(rows, first + device::thread() - lane(), 0);
+      if (lane() == device::kWarp - 1) shared.warp_rows[warp()] = segments.end;
+      device::barrier();
+      int64_t own_end = covered + segments.end;
+      for (int earlier = 0; earlier < warp(); ++earlier) own_end += shared.warp_rows[earlier];
+      shared.ends[device::thread()] = int32_t(least(own_end, end));
+      shared.adapters[device::thread()] = segments.adapter;
+      device::barrier();
+
+      const int32_t reach = shared.ends[kThreads - 1];
+      for (int64_t row = most(begin, covered) + device::thread(); row < reach; row += kThreads) {
+        int segment = 0;
+#pragma unroll
+        for (int step = kThreads / 2; step > 0; step /= 2) {
+          if (shared.ends[segment + step - 1] <= row) segment += step;
+        }
+        out[row] = shared.adapters[segment];
+      }
+      covered = reach;
+    }
+  }
+};
+
+// Many short segments are better served by token, since that groups the rows of one adapter.
+LoraRows prepared(const LoraRows& rows, Context& context) {
+  if (most(rows.tokens, rows.adapters) > INT32_MAX) {
+    throw std::runtime_error("llm-kernels: LoRA takes fewer than 2^31 tokens and adapters");
+  }
+  const bool short_segments = rows.segments > 32 && rows.tokens < 8 * rows.segments;
+  const bool spread = rows.segmented && (rows.segments > kMaxScannedSegments || short_segments);
+  return spread ? by_token(rows, context) : rows;
+}
+
+template <class Args>
+void launch_with(Args args, const LoraRows& rows, Pairing pairing, Context& context) {
+  args.rows = rows;
+  launch_best(args, pairing, context);
+}
+
+}  // namespace
+
+LoraRows by_token(const LoraRows& rows, Context& context) {
+  auto* out = static_cast<int32_t*>(context.scratch(rows.tokens * sizeof(int32_t)));
+  const int64_t block_rows =
+      round_up(ceil_div(rows.tokens, device::traits(context).cores), SpreadSegments::kThreads);
+  device::launch(SpreadSegments{{}, rows, int32_t(block_rows), out},
+                 ceil_div(rows.tokens, block_rows), SpreadSegments::kThreads, context);
+  return {rows.tokens, rows.adapters, {out, 1, false}, {}, 0, false};
+}
+
+void launch(const ShrinkArgs& args, Context& context) {
+  launch_with(args, prepared(args.rows, context), {false}, context);
+}
+
+void launch(const ExpandArgs& args, Context& context) {
+  launch_with(args, prepared(args.rows, context), {false}, context);
+}
+
+void launch(const AddLoraArgs& args, Context& context) {
+  const LoraRows rows = prepared(args.shrink.rows, context);
+  launch_with(args.shrink, rows, {bool(TUNE(paired, 1))}, context);
+  launch_with(args.expand, rows, {bool(TUNE(paired, 1))}, context);
+}
+
+}  // namespace llm_kernels

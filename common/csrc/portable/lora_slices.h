@@ -1,0 +1,117 @@
+// Weight tensors side by side in one launch, and the order of the two launches of add_lora.
+#pragma once
+
+#include "launch/lora.h"
+#include "portable/pack.h"
+
+namespace llm_kernels {
+
+// Numbers the pieces of all slices in a row.
+class Pieces {
+ public:
+  struct Piece {
+    LoraSlice slice;
+    int32_t index;  // within the slice
+  };
+
+  template <class Count>
+  Pieces(const LoraTensors& tensors, Count count_of) {
+    for (int i = 0; i < kMaxSlices; ++i) {
+      if (i < tensors.slice_count) total_ += count_of(tensors.slices[i]);
+      ends_[i] = int32_t(total_);
+    }
+  }
+
+  constexpr int64_t total() const { return total_; }
+
+  DEVICE Piece find(const LoraTensors& tensors, int32_t piece) const {
+    int slice = 0, first = 0;
+#pragma unroll
+    for (int i = 1; i < kMaxSlices; ++i) {
+      if (piece >= ends_[i - 1]) slice = i, first = ends_[i - 1];
+    }
+    return {tensors.slices[slice], piece - first};
+  }
+
+ private:
+  int64_t total_ = 0;
+  int32_t ends_[kMaxSlices];
+};
+
+template <class Test>
+bool all_slices(const LoraTensors& tensors, Test test) {
+  for (int i = 0; i < tensors.slice_count; ++i) {
+    if (!test(tensors.slices[i])) return false;
+  }
+  return true;
+}
+
+inline int32_t top_rank(const LoraTensors& tensors) {
+  int32_t rank = 0;
+  for (int i = 0; i < tensors.slice_count; ++i) rank = most(rank, tensors.slices[i].rank);
+  return rank;
+}
+
+// Whether 16-byte accesses can walk along the rows of a shrink's operands.
+inline bool wide_operands(const ShrinkArgs& args) {
+  return all_slices(args, [&](const LoraSlice& slice) {
+    return wide_rows(args.type, slice.full, slice.width) &&
+           aligned(16, size_of(args.type), slice.weights, slice.adapter_stride, slice.row_stride);
+  });
+}
+
+// The same for an expand's.
+inline bool wide_operands(const ExpandArgs& args) {
+  return all_slices(args, [&](const LoraSlice& slice) {
+    return wide_rows(args.low_rank_type, slice.low_rank) &&
+           aligned(16, size_of(args.type), slice.weights, slice.adapter_stride, slice.row_stride,
+                   slice.rank);
+  });
+}
+
+template <class T>
+DEVICE const T* weight_row(const LoraSlice& slice, int32_t adapter, int64_t row) {
+  return static_cast<const T*>(slice.weights) + adapter * slice.adapter_stride +
+         row * slice.row_stride;
+}
+
+template <class T>
+DEVICE void store_low_rank(const LoraSlice& slice, Float type, int64_t row, int column,
+                           float value) {
+  if (type == Float::f32) {
+    row_of<float>(slice.low_rank, row)[column] = value;
+  } else {
+    store_float(row_of<T>(slice.low_rank, row) + column, value);
+  }
+}
+
+// In add_lora the expand needs only the low-rank tensor from the shrink. So a paired shrink lets
+// the expand start once all earlier work is complete, and the expand fetches indices, weights and
+// the old output while the shrink runs.
+struct Pairing {
+  bool paired;
+
+  DEVICE void shrink_awaits_inputs() const {
+    if (!paired) device::release_next();
+    device::await_previous();
+    if (paired) device::release_next();
+  }
+
+  DEVICE void expand_awaits_inputs() const {
+    device::release_next();
+    if (!paired) device::await_previous();
+  }
+
+  // Every block calls this, even an idle one: the next kernel waits only for the expand.
+  DEVICE void expand_awaits_low_rank() const { device::await_previous(); }
+};
+
+// The kernels that run anywhere. They take segments only up to kMaxScannedSegments.
+void launch_portable(const ShrinkArgs& args, Pairing pairing, Context& context);
+void launch_portable(const ExpandArgs& args, Pairing pairing, Context& context);
+
+// Each vendor's package defines these: a kernel of its own where one fits, else the portable one.
+void launch_best(const ShrinkArgs& args, Pairing pairing, Context& context);
+void launch_best(const ExpandArgs& args, Pairing pairing, Context& context);
+
+}  // namespace llm_kernels

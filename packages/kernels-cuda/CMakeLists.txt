@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.24)
+
+# CUDAARCHS is read on every run, so that a reused build folder follows it. A plain number gives
+# machine code and PTX.
+set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89-real 90-real 100-real 120)
+endif()
+
+project(kernels_cuda LANGUAGES CXX CUDA)
+include(common/cmake/LlmKernels.cmake)
+
+file(GLOB portable CONFIGURE_DEPENDS common/csrc/portable/*.cpp)
+file(GLOB own CONFIGURE_DEPENDS csrc/*.cu)
+set_source_files_properties(${portable} PROPERTIES LANGUAGE CUDA)
+llm_kernels_add_backend(kernels_cuda PACKAGE kernels_cuda SOURCES ${portable} ${own})
+
+# A static runtime and no libcuda: the library then needs nothing but torch and the driver.
+set_target_properties(kernels_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
+target_compile_options(kernels_cuda PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^([0-9]+).*" "sm_\\1" OUTPUT_VARIABLE names)
+list(JOIN names " " names)
+set_source_files_properties(
+  csrc/runtime.cu PROPERTIES COMPILE_DEFINITIONS "LLM_KERNELS_CUDA_ARCHITECTURES=\"${names}\"")
+
+# What probe() must know without loading the library.
+file(WRITE "${CMAKE_BINARY_DIR}/build.json"
+     "{\"cuda\": \"${CMAKE_CUDA_COMPILER_VERSION}\", \"architectures\": \"${names}\"}\n")
+install(FILES "${CMAKE_BINARY_DIR}/build.json" DESTINATION kernels_cuda)

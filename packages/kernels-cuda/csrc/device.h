@@ -1,0 +1,104 @@
+// What a portable kernel may ask of its device, in CUDA. docs/architecture.md has the contract.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "runtime.h"
+
+#define DEVICE __device__ __forceinline__
+
+namespace llm_kernels::device {
+
+constexpr int kWarp = 32;
+using LaneMask = uint32_t;
+constexpr LaneMask kAllLanes = ~0u;
+
+DEVICE int thread() { return threadIdx.x; }
+DEVICE int threads() { return blockDim.x; }
+DEVICE int block() { return blockIdx.x; }
+DEVICE int blocks() { return gridDim.x; }
+DEVICE void barrier() { __syncthreads(); }
+DEVICE void add_shared(int32_t& counter, int32_t amount) { atomicAdd(&counter, amount); }
+
+DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
+  return __shfl_xor_sync(kAllLanes, value, mask);
+}
+DEVICE uint32_t shuffle_up(uint32_t value, int by) { return __shfl_up_sync(kAllLanes, value, by); }
+DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
+DEVICE uint32_t warp_sum(uint32_t value) { return __reduce_add_sync(kAllLanes, value); }
+DEVICE LaneMask ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+DEVICE int count_lanes(LaneMask mask) { return __popc(mask); }
+DEVICE int first_lane(LaneMask mask) { return __ffs(mask) - 1; }
+
+DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
+DEVICE float float_of(uint32_t bits) { return __uint_as_float(bits); }
+DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
+DEVICE float fmin(float a, float b) { return fminf(a, b); }
+DEVICE float fmax(float a, float b) { return fmaxf(a, b); }
+DEVICE float fabs(float value) { return fabsf(value); }
+DEVICE float exp(float value) { return expf(value); }
+DEVICE float tanh(float value) { return tanhf(value); }
+
+DEVICE float widen_f16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+
+DEVICE uint32_t round_to_f16x2(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE uint32_t round_to_bf16x2(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Only kernels launched where Traits::converts() holds may call this.
+DEVICE uint32_t round_to_fp8x2([[maybe_unused]] float low, [[maybe_unused]] float high) {
+  uint16_t pair = 0;
+#if __CUDA_ARCH__ >= 890
+  // The instruction saturates, but would keep a NaN.
+  constexpr float kMax = max_of(Fp8::e4m3fn);
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+      : "=h"(pair)
+      : "f"(fminf(high, kMax)), "f"(fminf(low, kMax)));
+#else
+  __trap();
+#endif
+  return pair;
+}
+
+DEVICE void release_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DEVICE void await_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+template <class Kernel>
+__global__ __launch_bounds__(Kernel::kThreads, Kernel::kResidentBlocks) void entry(
+    const __grid_constant__ Kernel kernel) {
+  extern __shared__ __align__(128) unsigned char memory[];
+  kernel(*reinterpret_cast<typename Kernel::Shared*>(memory));
+}
+
+template <class Kernel>
+void launch(const Kernel& kernel, const Shape& shape, Context& context) {
+  static Entry function(reinterpret_cast<const void*>(&entry<Kernel>));
+  function.launch(&kernel, shape, context);
+}
+
+template <class Kernel>
+void launch(const Kernel& kernel, int64_t blocks, int threads, Context& context) {
+  launch(kernel, Shape{blocks, threads, sizeof(typename Kernel::Shared)}, context);
+}
+
+}  // namespace llm_kernels::device

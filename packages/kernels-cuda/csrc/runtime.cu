@@ -1,0 +1,120 @@
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <limits>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "runtime.h"
+
+namespace llm_kernels::device {
+namespace {
+
+constexpr int kMaxDevices = 64;
+constexpr int kOldestArch = 80;
+constexpr size_t kDefaultSharedBytes = 48 * 1024;
+constexpr size_t kLeastSharedBytes = 99 * 1024;  // sm_86, sm_89 and sm_120
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("llm-kernels: CUDA could not ") + action + ": " +
+                           cudaGetErrorString(status));
+}
+
+__global__ void witness() {}
+
+// The architecture that the code chosen for this GPU was compiled for. Code for sm_80 that runs on
+// a later GPU does not wait for the previous kernel, so it must not be launched early.
+int compiled_arch(const cudaDeviceProp& gpu) {
+  cudaFuncAttributes attributes;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, witness);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    const std::string arch = std::to_string(gpu.major * 10 + gpu.minor);
+    throw std::runtime_error(
+        std::string("llm-kernels: kernels-cuda has no code for ") + gpu.name + " (sm_" + arch +
+        "); it was built for " LLM_KERNELS_CUDA_ARCHITECTURES ". " +
+        (gpu.major * 10 < kOldestArch ? "It needs sm_80 or later."
+                                      : "Rebuild it with CUDAARCHS=" + arch + "."));
+  }
+  check(status, "load the kernels");
+  return attributes.ptxVersion;
+}
+
+// Lets a new GPU run the paths of an older one.
+int arch_cap() {
+  const char* text = std::getenv("LLM_KERNELS_CUDA_ARCH");
+  if (text == nullptr || *text == '\0') return std::numeric_limits<int>::max();
+  char* end = nullptr;
+  const long cap = std::strtol(text, &end, 10);
+  if (*end != '\0' || cap < kOldestArch || cap > 9999) {
+    throw std::runtime_error(
+        std::string("LLM_KERNELS_CUDA_ARCH must be a number from 80 up, such as 89, but is ") +
+        text);
+  }
+  return static_cast<int>(cap);
+}
+
+Traits inspect(int device) {
+  cudaDeviceProp gpu;
+  check(cudaGetDeviceProperties(&gpu, device), "describe the GPU");
+  const int usable = std::min(gpu.major * 10 + gpu.minor, compiled_arch(gpu));
+  const int arch = std::min(usable, arch_cap());
+  return {gpu.warpSize, gpu.multiProcessorCount, arch,
+          arch < usable ? kLeastSharedBytes : gpu.sharedMemPerBlockOptin};
+}
+
+}  // namespace
+
+const Traits& traits(const Context& context) {
+  static struct {
+    std::atomic<bool> known{false};
+    Traits traits;
+  } devices[kMaxDevices];
+  static std::mutex inspecting;
+
+  if (context.device >= kMaxDevices) throw std::runtime_error("llm-kernels serves 64 GPUs at most");
+  auto& device = devices[context.device];
+  if (!device.known.load(std::memory_order_acquire)) {
+    const std::lock_guard lock(inspecting);
+    if (!device.known) device.traits = inspect(context.device);
+    device.known = true;
+  }
+  return device.traits;
+}
+
+void Entry::launch(const void* argument, const Shape& shape, const Context& context) {
+  const Traits& gpu = traits(context);
+  if (shape.blocks > std::numeric_limits<int32_t>::max()) {
+    throw std::runtime_error("llm-kernels: the tensors are too large for one launch");
+  }
+  const uint64_t bit = uint64_t{1} << context.device;
+  if (shape.shared_bytes > kDefaultSharedBytes && !(unlocked_ & bit)) {
+    check(cudaFuncSetAttribute(function_, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(gpu.shared_bytes)),
+          "grant shared memory");
+    unlocked_ |= bit;
+  }
+
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads),
+                            shape.shared_bytes, static_cast<cudaStream_t>(context.stream),
+                            attributes,         0};
+  if (gpu.overlaps_launches()) {
+    cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  void* arguments[] = {const_cast<void*>(argument)};
+  check(cudaLaunchKernelExC(&config, function_, arguments), "launch a kernel");
+}
+
+}  // namespace llm_kernels::device
