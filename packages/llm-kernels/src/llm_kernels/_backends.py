@@ -53,7 +53,11 @@ def backends() -> tuple[Finding, ...]:
 
 def explain(device_type: str) -> str:
     """Why no backend serves `device_type`, and what to do about it."""
-    lines = [_list(_FINDINGS)]
+    return f"{_list(_FINDINGS)}\n{advice(device_type)}"
+
+
+def advice(device_type: str) -> str:
+    lines = []
     extra = _extra_for(device_type)
     if extra and all(found.name != extra for found in _FINDINGS):
         lines.append(f"To install a backend for this device: {_install_command(extra)}")

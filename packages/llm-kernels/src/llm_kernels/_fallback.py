@@ -20,6 +20,7 @@ def register(op: Op) -> None:
 
 
 def _refuse(op: Op, *args: Any) -> None:
+    op.check(*args)  # a sparse or nested tensor comes here even on a device that is served
     device = device_of(args)
     raise NoBackendError(
         f"{op.public_name}: no backend serves tensors on {device}.\n{explain(device.type)}"

@@ -60,14 +60,15 @@ def _add_hook(tensor: Tensor, name: str) -> None:
     """Autograd refuses to rewrite the history of a leaf, or of a view from split(): hook it."""
     hook = _hook_for(name)
     for target in (tensor, tensor._base):
-        hookable = target is not None and target.requires_grad
-        if hookable and hook not in (target._backward_hooks or {}).values():
+        if target is None or not target.requires_grad:
+            continue
+        if hook not in (target._backward_hooks or {}).values():
             target.register_hook(hook)
 
 
 def _add_history(tensor: Tensor, name: str, sources: list[Tensor]) -> None:
     try:
-        _Depend.apply(tensor, name, *sources)
+        _Depend.apply(tensor, name, *sources)  # type: ignore[no-untyped-call]
     except RuntimeError as error:
         warnings.warn(
             f"{name}: an argument requires grad, but no gradient will reach it, and autograd "

@@ -1,0 +1,42 @@
+"""Compares an op's results with its reference's."""
+
+import torch
+from torch import Tensor
+
+from ._cases import Case
+from ._schema import written_positions
+
+# (rtol, atol) for results of about unit size. Ops that are not named here must be exact.
+_TOLERANCES: dict[str, tuple[float, float] | None] = {
+    # None stands for torch's own, which allow about one rounding in the result's dtype.
+    "rotary_embedding": None,
+    "topk_softmax": None,
+    "moe_sum": None,
+    # Thousands of fp32 products, summed in another order.
+    "bgmv_shrink": (1e-4, 1e-4),
+    "sgmv_shrink": (1e-4, 1e-4),
+    # The low-rank tensor may be rounded to bf16, and the result is.
+    "bgmv_expand": (2e-2, 2e-2),
+    "sgmv_expand": (2e-2, 2e-2),
+    "add_lora": (2e-2, 2e-2),
+}
+
+
+def disagreement(case: Case, device: torch.device) -> str | None:
+    """Runs `case` on the backend and on the reference, and says how they differ, if they do."""
+    ours, reference = case.arguments(device), case.arguments(device)
+    case.op.overload(*ours)
+    case.op.reference(*reference)
+    rtol, atol = _TOLERANCES.get(case.op.name, (0.0, 0.0)) or (None, None)
+    for i in written_positions(case.op):
+        if i >= len(ours) or ours[i] is None:
+            continue
+        try:
+            torch.testing.assert_close(_plain(ours[i]), _plain(reference[i]), rtol=rtol, atol=atol)
+        except AssertionError as error:
+            return f"{case.op.overload._schema.arguments[i].name}: {' '.join(str(error).split())}"
+    return None
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
