@@ -1,0 +1,78 @@
+"""Installs distributions into folders, and runs Python with only chosen folders in sight."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SOURCES = {"kernels-common": ROOT / "common"} | {
+    path.parent.name: path.parent for path in sorted(ROOT.glob("packages/*/pyproject.toml"))
+}
+PURE = ("kernels-common", "llm-kernels", "kernels")
+
+
+def pip(command, *arguments):
+    done = subprocess.run(
+        [sys.executable, "-m", "pip", command, "--no-index", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def build_wheels(folder, *sources):
+    pip("wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", folder, *sources)
+    return {wheel.name.partition("-")[0].replace("_", "-"): wheel for wheel in folder.glob("*.whl")}
+
+
+def install(folder, *wheels):
+    pip("install", "--no-deps", "--no-compile", "--target", folder, *wheels)
+    return folder
+
+
+def write_wheel(folder, module, version, source, entry_points=""):
+    """A third party's distribution of one module."""
+    info = f"{module}-{version}.dist-info"
+    files = {
+        f"{module}.py": textwrap.dedent(source),
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {module}\nVersion: {version}\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/entry_points.txt": entry_points,
+        f"{info}/RECORD": "",
+    }
+    path = folder / f"{module}-{version}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        for name, text in files.items():
+            wheel.writestr(name, text)
+    return path
+
+
+def link_dependencies(folder):
+    """Fills `folder` with links to this environment's packages, but for ours and any `kernels`."""
+    for site in map(Path, sys.path):
+        for entry in site.iterdir() if any(site.glob("*.dist-info")) else ():
+            link = folder / entry.name
+            if not entry.name.startswith(("kernels", "llm_kernels")) and not link.exists():
+                link.symlink_to(entry)
+    return folder
+
+
+def python(folders, *arguments, **variables):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLM_KERNELS_")}
+    return subprocess.run(
+        [sys.executable, "-S", *map(str, arguments)],
+        env=inherited | {"PYTHONPATH": os.pathsep.join(map(str, folders))} | variables,
+        cwd=folders[0],
+        capture_output=True,
+        text=True,
+    )
+
+
+def output_of(done):
+    """What a process printed, which must have succeeded with nothing on stderr."""
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    return done.stdout

@@ -1,0 +1,82 @@
+"""The installed `llm-kernels` command."""
+
+import json
+import re
+
+import pytest
+
+from llm_kernels import __version__
+
+from . import sites
+
+
+def test_doctor_says_what_runs_and_why_not_the_rest(host_with):
+    text = sites.output_of(host_with("right", "no_device", "kernels").command("doctor"))
+    assert "right 2.5: serves cpu tensors\n  details: plain PyTorch\n" in text
+    assert "smoke call: ok" in text
+    assert "no_device 2.5: not loaded\n  reason: there is no such card; plug one in\n" in text
+    assert "`import kernels` gives this library's short name" in text
+
+
+def test_doctor_as_json(host_with):
+    done = host_with("right", "bad_probe").command("doctor", "--json", LLM_KERNELS_CHECK="0")
+    report = json.loads(sites.output_of(done))
+    assert (report["ok"], report["version"], report["kernels_name"]) == (True, __version__, None)
+    assert report["environment"] == {"LLM_KERNELS_CHECK": "0"}
+    broken, right = report["backends"]
+    assert (right["name"], right["loaded"], right["smoke_call"]) == ("right", True, "ok")
+    assert (broken["loaded"], broken["smoke_call"]) == (False, None)
+    assert "ZeroDivisionError" in broken["reason"]
+    assert "IndexError" in broken["details"]
+
+
+@pytest.mark.parametrize(
+    ("backends", "message"),
+    [((), "No backend is installed."), (("alpha",), "smoke call: out: Tensor-likes are not equal")],
+)
+def test_doctor_fails_if_nothing_can_run(host_with, backends, message):
+    done = host_with(*backends).command("doctor")
+    assert done.returncode == 1
+    assert message in done.stdout
+
+
+def test_doctor_notices_a_strangers_kernels_without_importing_it(host_with, tmp_path):
+    wheel = sites.write_wheel(tmp_path, "kernels", "0.12.0", "raise SystemExit(3)")
+    host = host_with("right", folders=[sites.install(tmp_path / "site", wheel)])
+    owner = json.loads(sites.output_of(host.command("doctor", "--json")))["kernels_name"]
+    assert (owner["ours"], owner["version"]) == (False, "0.12.0")
+
+
+def test_bench_times_the_chosen_ops(host_with):
+    done = host_with("right").command("bench", "--op", "topk_softmax", "--device", "cpu")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.strip() == "1/3 topk_softmax"
+    rows = re.findall(r"(\d+) x 8 of 128 +([\d,.]+) +([\d,.]+) +([\d.]+)x", done.stdout)
+    assert [row[0] for row in rows] == ["1", "32", "512"]
+    for row in rows:
+        ours, reference, speed_up = (float(cell.replace(",", "")) for cell in row[1:])
+        assert speed_up == pytest.approx(reference / ours, rel=0.02, abs=0.06)
+    assert "All 3 results agree with the reference." in done.stdout
+
+
+def test_bench_fails_on_a_wrong_result(host_with):
+    done = host_with("alpha").command("bench", "--op", "topk_softmax")
+    assert done.returncode == 1
+    assert done.stdout.count("WRONG") == 3
+    assert "topk_softmax 32 x 8 of 128 differs from the reference in weights" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["bench"], 1, "no backend serves cpu.\nInstalled backends:\n  no_device: there is no"),
+        (["bench", "--device", "abacus"], 1, "abacus"),
+        (["bench", "--op", "matmul"], 2, "invalid choice: 'matmul'"),
+        ([], 2, "usage: llm-kernels"),
+    ],
+)
+def test_a_request_that_cannot_be_met_gets_a_message(host_with, arguments, status, message):
+    done = host_with("no_device").command(*arguments)
+    assert (done.returncode, done.stdout) == (status, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
