@@ -1,0 +1,56 @@
+"""Finds NVIDIA's GPUs and compiler, and builds the CUDA wheel."""
+
+import ctypes
+import os
+import shutil
+from pathlib import Path
+
+from . import wheels
+from .environment import CACHE, Environment, requirements
+
+_FETCHED = CACHE / "nvcc"
+_FETCHED_NVCC = _FETCHED / "nvidia" / "cu13" / "bin" / "nvcc"
+
+# The driver's CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
+_CAPABILITY = (75, 76)
+
+
+def local_architectures() -> list[str]:
+    """Such as ["90"], or none without a GPU. It asks the driver, since torch may be absent."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    answer = ctypes.c_int()
+    if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(answer)) != 0:
+        return []
+    count = answer.value
+
+    def attribute(device: int, which: int) -> str:
+        driver.cuDeviceGetAttribute(ctypes.byref(answer), which, device)
+        return str(answer.value)
+
+    return sorted({"".join(attribute(i, which) for which in _CAPABILITY) for i in range(count)})
+
+
+def find_nvcc() -> Path | None:
+    for candidate in (os.environ.get("CUDACXX"), "nvcc", "/usr/local/cuda/bin/nvcc", _FETCHED_NVCC):
+        if candidate and (found := shutil.which(candidate)):
+            return Path(found)
+    return None
+
+
+def fetch_nvcc(environment: Environment) -> Path:
+    """Installs NVIDIA's compiler wheels into the cache."""
+    environment.install_into(_FETCHED, *requirements("nvcc"))
+    # The wheels are laid out for running, but nvcc and CMake look for a toolkit's names.
+    toolkit = _FETCHED_NVCC.parent.parent
+    (toolkit / "lib64").symlink_to("lib")
+    (toolkit / "lib" / "libcudart.so").symlink_to("libcudart.so.13")
+    return _FETCHED_NVCC
+
+
+def build(environment: Environment, nvcc: Path, architectures: list[str] | None = None) -> Path:
+    """Builds for those in CUDAARCHS, else for `architectures`, else for the package's default."""
+    chosen = os.environ.get("CUDAARCHS") or ";".join(architectures or ())
+    return wheels.build(environment, "kernels-cuda", CUDACXX=str(nvcc), CUDAARCHS=chosen)

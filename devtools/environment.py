@@ -1,0 +1,96 @@
+"""The Python that a session builds and tests with.
+
+Our wheels never go into it: they go into a private folder on PYTHONPATH. So one environment serves
+every session and is kept between runs, and so can an interpreter that is not ours to change.
+"""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+
+import nox
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).resolve().parent.parent
+CACHE = ROOT / ".nox"
+
+
+@dataclass(frozen=True)
+class Environment:
+    session: nox.Session
+    python: Path
+    folders: tuple[Path, ...] = ()
+
+    def with_folder(self, folder: Path) -> "Environment":
+        """Returns this environment plus what `pip install --target folder` installed."""
+        return replace(self, folders=(folder, *self.folders))
+
+    def run(self, *command: str | Path, **variables: str) -> None:
+        """Runs a program that is installed in this environment."""
+        programs = [*(folder / "bin" for folder in self.folders), self.python.parent]
+        variables |= {
+            "PATH": _joined(programs, os.environ.get("PATH")),
+            "PYTHONPATH": _joined(list(self.folders), os.environ.get("PYTHONPATH")),
+            "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+            "PIP_ROOT_USER_ACTION": "ignore",
+        }
+        self.session.run(*command, env=variables, external=True)
+
+    def module(self, name: str, *arguments: str | Path, **variables: str) -> None:
+        self.run(self.python, "-m", name, *arguments, **variables)
+
+    def install_into(self, folder: Path, *arguments: str | Path) -> None:
+        self.module("pip", "install", "--quiet", "--upgrade", "--target", folder, *arguments)
+
+
+def requirements(*groups: str) -> list[str]:
+    project = nox.project.load_toml(ROOT / "pyproject.toml")
+    return [need for group in groups for need in project["dependency-groups"][group]]
+
+
+def managed(session: nox.Session, *groups: str, name: str = "env") -> Environment:
+    """The virtual environment `.nox/NAME`, holding torch and these dependency groups."""
+    folder = CACHE / name
+    environment = Environment(session, folder / "bin" / "python")
+    record = folder / "requirements.txt"
+    if not (record.exists() and environment.python.exists()):
+        session.run(sys.executable, "-m", "virtualenv", "--quiet", "--clear", folder, external=True)
+        record.touch()
+    installed = record.read_text().splitlines()
+    wanted = requirements("torch", "run", *groups)
+    if not set(wanted) <= set(installed):
+        environment.module("pip", "install", "--quiet", *wanted)
+        kept = {Requirement(need).name: need for need in (*installed, *wanted)}
+        record.write_text("\n".join(kept.values()))
+    return environment
+
+
+def for_device(session: nox.Session, torch_build: str, *groups: str) -> Environment:
+    """The running Python if its `torch.version` names `torch_build`, else the managed one.
+
+    The running Python needs no network unless it lacks a requirement, which then goes into a
+    private folder.
+    """
+    probe = f"import sys, torch; sys.exit(not torch.version.{torch_build})"
+    if subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode != 0:
+        return managed(session, *groups)
+    folder = CACHE / f"extras-{sys.implementation.cache_tag}"
+    environment = Environment(session, Path(sys.executable)).with_folder(folder)
+    missing = [need for need in requirements("run", *groups) if not _is_met(need, folder)]
+    if missing:
+        environment.install_into(folder, *missing)
+    return environment
+
+
+def _is_met(need: str, folder: Path) -> bool:
+    requirement = Requirement(need)
+    for found in metadata.distributions(name=requirement.name, path=[str(folder), *sys.path]):
+        return requirement.specifier.contains(found.version, prereleases=True)
+    return False
+
+
+def _joined(first: list[Path], rest: str | None) -> str:
+    return os.pathsep.join([*map(str, first), *([rest] if rest else [])])

@@ -1,0 +1,58 @@
+"""Builds our wheels, and installs them where only one session sees them."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import nox
+
+from .environment import ROOT, Environment
+
+BUILD = ROOT / "build"
+DIST = ROOT / "dist"
+
+# What every backend runs on. The short name `kernels` stays out, as transformers needs its own.
+CORE = ("kernels-common", "llm-kernels")
+
+
+def build(environment: Environment, package: str, **variables: str) -> Path:
+    """Returns the wheel of `package`, built with these environment variables."""
+    source = ROOT / "common" if package == "kernels-common" else ROOT / "packages" / package
+    folder = BUILD / "wheels" / package
+    shutil.rmtree(folder, ignore_errors=True)
+    reuse = f"--config-settings=build-dir={BUILD / package}"
+    offline = ("--no-build-isolation", "--no-deps", "--no-index")
+    environment.module("pip", "wheel", "-q", *offline, "-w", folder, reuse, source, **variables)
+    return find(environment.session, folder, package)
+
+
+def build_core(environment: Environment) -> list[Path]:
+    return [build(environment, package) for package in CORE]
+
+
+def find(session: nox.Session, folder: Path, package: str) -> Path:
+    found = list(folder.glob(_pattern(package)))
+    if len(found) != 1:
+        session.error(f"{folder} must hold one wheel of {package}, not {len(found)}")
+    return found[0]
+
+
+def install(environment: Environment, name: str, wheels: Iterable[Path]) -> Environment:
+    """Returns `environment` plus these wheels, which go into a fresh `build/site/NAME`."""
+    folder = BUILD / "site" / name
+    shutil.rmtree(folder, ignore_errors=True)
+    environment.install_into(folder, "--no-deps", "--no-index", *wheels)
+    return environment.with_folder(folder)
+
+
+def publish(environment: Environment, wheels: Iterable[Path]) -> None:
+    """Copies wheels into dist/, in place of earlier builds of the same packages."""
+    DIST.mkdir(exist_ok=True)
+    for wheel in wheels:
+        for earlier in DIST.glob(_pattern(wheel.name.partition("-")[0])):
+            earlier.unlink()
+        environment.session.log(f"wrote {shutil.copy(wheel, DIST)}")
+
+
+def _pattern(package: str) -> str:
+    return f"{package.replace('-', '_')}-*.whl"

@@ -1,0 +1,147 @@
+"""Builds, tests and demonstrates the packages. `nox --list` shows the sessions.
+
+Arguments after `--` go to pytest, or to the benchmark that the session runs.
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from devtools import cuda, wheels
+from devtools.environment import Environment, for_device, managed
+
+nox.options.sessions = ["test"]
+nox.options.default_venv_backend = "none"
+
+# The tests that every backend runs.
+BACKEND_TESTS = ("tests/conformance", "tests/test_bench_cases.py", "tests/test_gradients.py")
+NATIVE_SUFFIXES = (".cpp", ".cu", ".cuh", ".h", ".hip")
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Build the backend that fits this machine, install it and run `llm-kernels bench`."""
+    if architectures := cuda.local_architectures():
+        environment = for_device(session, "cuda", "build")
+        nvcc = cuda.find_nvcc() or cuda.fetch_nvcc(environment)
+        backend = cuda.build(environment, nvcc, architectures)
+    else:
+        environment = managed(session, "build")
+        backend = wheels.build(environment, "kernels-cpu")
+    environment = wheels.install(environment, "demo", [*wheels.build_core(environment), backend])
+    environment.run("llm-kernels", "bench", *session.posargs)
+
+
+@nox.session
+def test(session: nox.Session) -> None:
+    """Lint, then run every test that needs no accelerator."""
+    lint(session)
+    _pytest(_with_cpu_backend(session), "cpu", session.posargs, ("tests",))
+
+
+@nox.session(name="test-cpu")
+def test_cpu(session: nox.Session) -> None:
+    """Run the conformance suite on the CPU backend."""
+    _pytest(_with_cpu_backend(session), "cpu", session.posargs)
+
+
+@nox.session(name="test-cuda")
+def test_cuda(session: nox.Session) -> None:
+    """Run the conformance suite on an NVIDIA GPU. `-- --wheels DIR` tests built wheels."""
+    environment, arguments = _with_cuda_backend(session, "test")
+    _pytest(environment, "cuda", ["-m", "not model", *arguments])
+    if not arguments:
+        # Once more on the paths that older GPUs take.
+        quick = ["-m", "not model and not huge and not compile"]
+        _pytest(environment, "cuda", quick, LLM_KERNELS_CUDA_ARCH="80")
+
+
+@nox.session(name="bench-cuda")
+def bench_cuda(session: nox.Session) -> None:
+    """Time the CUDA backend beside its peers. `-- --wheels DIR` times built wheels."""
+    environment, arguments = _with_cuda_backend(session, "bench")
+    environment.module("benchmarks", *arguments)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style with ruff and clang-format, and types with mypy."""
+    environment = managed(session, "build", "lint")
+    environment.run("ruff", "check")
+    environment.run("ruff", "format", "--check")
+    native = [
+        os.path.join(folder, name)
+        for top in ("benchmarks", "common", "packages", "tests")
+        for folder, _, names in os.walk(top)
+        for name in names
+        if name.endswith(NATIVE_SUFFIXES)
+    ]
+    environment.run("clang-format", "--dry-run", "--Werror", *sorted(native))
+    environment.run("mypy")
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Write every wheel that this machine's toolchains allow into dist/."""
+    environment = managed(session, "build")
+    built = [wheels.build(environment, name) for name in (*wheels.CORE, "kernels", "kernels-cpu")]
+    if nvcc := cuda.find_nvcc():
+        built.append(cuda.build(environment, nvcc))
+    else:
+        session.warn("Leaving out kernels-cuda: there is no nvcc. `nox -s build-cuda` fetches one.")
+    wheels.publish(environment, built)
+
+
+@nox.session(name="build-cuda")
+def build_cuda(session: nox.Session) -> None:
+    """Write the wheels of kernels[cuda] into dist/, and test them as on a host with no GPU."""
+    environment = managed(session, "build", "test")
+    backend = cuda.build(environment, cuda.find_nvcc() or cuda.fetch_nvcc(environment))
+    built = [*wheels.build_core(environment), backend]
+    wheels.publish(environment, [*built, wheels.build(environment, "kernels")])
+    environment = wheels.install(environment, "cuda", built)
+    environment.module("pytest", "tests/wheels/test_cuda.py", *session.posargs)
+
+
+def _with_cpu_backend(session: nox.Session) -> Environment:
+    environment = managed(session, "build", "test", "model")
+    built = [*wheels.build_core(environment), wheels.build(environment, "kernels-cpu")]
+    return wheels.install(environment, "cpu", built)
+
+
+def _with_cuda_backend(session: nox.Session, group: str) -> tuple[Environment, list[str]]:
+    """Installs the backend for this machine's GPU. Also returns the arguments but `--wheels`."""
+    parser = argparse.ArgumentParser(prog="nox --", add_help=False, allow_abbrev=False)
+    parser.add_argument("--wheels", type=Path)
+    options, arguments = parser.parse_known_args(session.posargs)
+    architectures = cuda.local_architectures()
+    if not architectures:
+        session.error("No NVIDIA GPU or driver was found. `nox -s build-cuda` needs neither.")
+    if options.wheels:
+        folder = Path(session.invoked_from, options.wheels)
+        built = [wheels.find(session, folder, name) for name in (*wheels.CORE, "kernels-cuda")]
+        environment = for_device(session, "cuda", group)
+    else:
+        nvcc = cuda.find_nvcc()
+        if nvcc is None:
+            session.error("No nvcc on PATH or in CUDACXX. `nox -s build-cuda` fetches one.")
+        environment = for_device(session, "cuda", "build", group)
+        built = [*wheels.build_core(environment), cuda.build(environment, nvcc, architectures)]
+    return wheels.install(environment, "cuda", built), arguments
+
+
+def _pytest(
+    environment: Environment,
+    backend: str,
+    arguments: list[str],
+    paths: tuple[str, ...] = BACKEND_TESTS,
+    **variables: str,
+) -> None:
+    """Runs the tests in `paths`, unless the arguments name others."""
+    default_paths = f"--override-ini=testpaths={' '.join(paths)}"
+    environment.module("pytest", f"--backend={backend}", default_paths, *arguments, **variables)
