@@ -1,0 +1,101 @@
+"""What holds for every op: any layout, no tokens, any autograd mode."""
+
+import pytest
+import torch
+
+from kernels_common import OPS
+
+from .calls import Intercept
+from .cases import FLOATS, INDEX_TYPES, each_float, sweep
+from .compare import assert_agree
+from .layouts import AWKWARD, DENSE, PADDED
+from .samples import SAMPLES, each_sample, sample
+
+
+def test_the_samples_cover_the_spec(rig):
+    called = set()
+    for name in SAMPLES:
+        call = sample(rig, name, 2)
+        tensors = call.tensors(rig.home)
+        with Intercept(lambda op, args: called.add(op.name)):
+            call(tensors)
+    assert called == set(OPS)
+
+
+@each_sample
+@each_float
+def test_dtypes_and_index_types(rig, name, dtype):
+    for index_type in INDEX_TYPES:
+        call = sample(rig, name, 6, dtype, index_type)
+        assert_agree(rig.run(call), rig.reference(call))
+
+
+@each_sample
+@sweep("token_counts", [3, 40, 300, 2100], large_above=3)
+def test_awkward_layouts(rig, name, token_counts):
+    """Each tensor in turn, so that a fast path which forgets to check one of them is taken."""
+    for tokens in token_counts:
+        dtype = rig.random.choice(FLOATS if tokens < 300 else FLOATS[:2])
+        call = sample(rig, name, tokens, dtype, rig.random.choice(INDEX_TYPES))
+        want, count = rig.reference(call), len(call.args)
+        for layout in (PADDED, *AWKWARD):
+            assert_agree(rig.run(call, [layout] * count), want)
+            for position in (p for p, arg in enumerate(call.args) if layout.suits(arg)):
+                layouts = [layout if p == position else DENSE for p in range(count)]
+                assert_agree(rig.run(call, layouts), want)
+
+
+@each_sample
+@sweep("token_counts", [3, 40, 1100], large_above=3)
+def test_inputs_with_a_stride_of_zero(rig, name, token_counts):
+    for tokens in token_counts:
+        call = sample(rig, name, tokens)
+        for position, arg in enumerate(call.args):
+            dims = arg.values.dim()
+            for dim in range(0 if arg.written else dims - (arg.strides != "any")):
+                rig.note(call, f"dimension {dim} of tensor argument {position} is broadcast")
+                tensors = call.tensors(rig.device)
+                tensors[position] = tensors[position].narrow(dim, 0, 1).expand(arg.values.shape)
+                want = rig.reference(call.with_values(position, tensors[position].contiguous()))
+                assert_agree(call(tensors), want)
+
+
+@each_sample
+def test_the_stride_of_a_single_row_does_not_matter(rig, name):
+    call = sample(rig, name, 1)
+    for stride in (0, 1, 2**40 + 1):
+        tensors = call.tensors(rig.device)
+        for tensor in tensors:
+            dims = zip(tensor.shape, tensor.stride(), strict=True)
+            tensor.as_strided_(tensor.shape, [stride if size == 1 else s for size, s in dims])
+        assert_agree(call(tensors), rig.reference(call))
+
+
+@each_sample
+def test_no_tokens(rig, name):
+    call = sample(rig, name, 0)
+    want = rig.reference(call)
+    assert_agree(rig.run(call), want)
+    assert_agree(call(call.tensors(rig.device)), want)  # empty tensors have null pointers here
+
+
+@each_sample
+def test_inference_mode(rig, name):
+    call = sample(rig, name, 3)
+    want, normal = rig.reference(call), call.tensors(rig.device)
+    with torch.inference_mode():
+        assert_agree(call(call.tensors(rig.device)), want)
+        assert_agree(call(normal), want)
+
+
+@each_sample
+@pytest.mark.parametrize("grad", [False, True])
+def test_parameters_as_inputs(rig, name, grad):
+    call = sample(rig, name, 3)
+    tensors = [
+        tensor if arg.written else torch.nn.Parameter(tensor, tensor.is_floating_point())
+        for arg, tensor in zip(call.args, call.tensors(rig.device), strict=True)
+    ]
+    with torch.set_grad_enabled(grad):
+        results = call(tensors)
+    assert_agree([result.detach() for result in results], rig.reference(call))

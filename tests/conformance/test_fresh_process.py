@@ -1,0 +1,91 @@
+"""What is settled at import: checked mode, and that importing starts no device."""
+
+import json
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import llm_kernels as K
+
+from .compare import assert_agree, assert_all_same_bits
+from .rig import Rig
+from .samples import SAMPLES, sample
+
+# The sample, which of its tensors gets the value, the value, and the name that the error must give.
+BAD_ENTRIES = [
+    ("rotary_neox", 0, 100, "positions"),
+    ("rotary_gptj", 0, -2, "positions"),
+    ("align", 0, 64, "topk_ids"),
+    ("align", 0, 2**32 + 1, "topk_ids"),
+    ("align_mapped", 1, 64, "expert_map"),
+    ("moe_sum_mapped", 1, 64, "topk_ids"),
+    ("moe_sum_mapped", 1, -2, "topk_ids"),
+    ("bgmv_shrink", 3, 3, "indices"),
+    ("bgmv_expand", 3, -2, "indices"),
+    ("sgmv_shrink", 4, 2**32, "indices"),
+    ("sgmv_shrink", 3, -3, "seq_lens"),
+    ("sgmv_expand", 4, 3, "indices"),
+    ("sgmv_expand", 3, 2**63 - 1, "seq_lens"),
+    ("add_lora", 6, 3, "indices"),
+    ("add_lora_segments", 7, 77, "seq_lens"),
+]
+
+
+def run_fresh(function, device, **environment):
+    """Calls a function of this module in a new interpreter, and returns its JSON result."""
+    code = f"import json, {__name__} as m; print(json.dumps(m.{function.__name__}('{device}')))"
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=600
+    )
+    print(done.stderr, file=sys.stderr)
+    assert done.returncode == 0
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def errors_for_bad_entries(device):
+    rig, errors = Rig(torch.device(device), seed=0), []
+    for name, position, value, _ in BAD_ENTRIES:
+        call = sample(rig, name, 6, index_type=torch.int64)
+        tensors = call.tensors(rig.device)
+        tensors[position].view(-1)[3:5] = torch.tensor([value, -99])
+        with pytest.raises(RuntimeError) as caught:
+            call(tensors)
+        assert_all_same_bits(call.written(tensors), call.written(call.tensors(rig.device)))
+        errors.append(str(caught.value))
+
+    # Good calls still work, among them those with -1 for none.
+    for name in SAMPLES:
+        call = sample(rig, name, 6)
+        assert_agree(call(call.tensors(rig.device)), rig.reference(call))
+    return errors
+
+
+def test_checked_mode_names_the_first_bad_entry_and_writes_nothing(device):
+    errors = run_fresh(errors_for_bad_entries, device, LLM_KERNELS_CHECK="1")
+    for error, (_, _, value, argument) in zip(errors, BAD_ENTRIES, strict=True):
+        assert re.fullmatch(rf"\w+: {argument}\[(0, )?3\] must .*, got {value}", error)
+
+
+def add_up(device):
+    assert K.moe_sum(torch.ones(1, 3, 2, device=device)).tolist() == [[3, 3]]
+
+
+def exit_code_of_a_forked_worker(device):
+    K.backends()
+    worker = multiprocessing.get_context("fork").Process(target=add_up, args=[device])
+    worker.start()
+    worker.join()
+    return worker.exitcode
+
+
+@pytest.mark.accelerator
+def test_a_worker_forked_after_import_can_use_the_device(device):
+    assert run_fresh(exit_code_of_a_forked_worker, device) == 0

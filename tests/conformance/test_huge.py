@@ -1,0 +1,150 @@
+"""Sizes and offsets past 2^31 elements or bytes.
+
+All tests share one uninitialised buffer. A host pays only for the pages that they touch.
+"""
+
+import math
+
+import pytest
+import torch
+
+import llm_kernels as K
+
+from . import lora
+from .calls import Call
+from .compare import assert_agree, assert_same_bits, bits
+from .layouts import DENSE, FINITE_BYTE, view_in
+from .samples import each_sample, sample
+
+pytestmark = [pytest.mark.huge, pytest.mark.large]
+
+BF16 = torch.bfloat16
+ROWS, COLUMNS = 131_073, 16_384  # the last row starts at element 2^31
+# The first row, those on both sides of byte 2^31 in a 16-bit type, and the last two.
+PROBES = [0, ROWS // 2 - 1, ROWS // 2, ROWS - 2, ROWS - 1]
+
+
+@pytest.fixture(scope="module")
+def memory(device):
+    return torch.empty(2**33 + 2**26, dtype=torch.uint8, device=device)
+
+
+def carve(memory, *tensors):
+    """Consecutive parts of `memory` as tensors, each given as (dtype, *shape)."""
+    for dtype, *shape in tensors:
+        size = math.prod(shape) * dtype.itemsize
+        yield memory[:size].view(dtype).view(shape)
+        memory = memory[size:]
+
+
+def poison(out):
+    for row in PROBES:
+        out[row].view(torch.uint8).fill_(FINITE_BYTE)
+
+
+def write_rows(tensor, values):
+    for row, value in zip(PROBES, values, strict=True):
+        tensor[row] = value
+
+
+def read_rows(rig, tensor):
+    return torch.stack([bits(tensor[row]) for row in PROBES]).to(rig.home).view(tensor.dtype)
+
+
+@each_sample
+def test_strides_that_reach_past_2_to_the_31(rig, memory, name):
+    """One dimension of one tensor at a time is stretched until its last index lies that far."""
+    for tokens in (2, 40, 1100):
+        call = sample(rig, name, tokens)
+        want = rig.reference(call)
+        for position, arg in enumerate(call.args):
+            shape, size = arg.values.shape, arg.values.element_size()
+            for dim in range(len(shape) - (arg.strides != "any")):
+                if shape[dim] < 2:
+                    continue
+                rig.note(call, f"dimension {dim} of tensor argument {position} is stretched")
+                strides = DENSE.strides(shape, size)
+                reach = 2**30 if size == 8 else 2**31  # 8 GiB at the most
+                strides[dim] = math.ceil(reach / (shape[dim] - 1) / 16) * 16
+                tensors = call.tensors(rig.device)
+                tensors[position] = view_in(memory, arg, strides)
+                assert_agree(call(tensors), want)
+
+
+@pytest.mark.parametrize("mode", ["static", "per_tensor", "per_token"])
+def test_fp8(rig, memory, mode):
+    x, out = carve(memory, (BF16, ROWS, COLUMNS), (torch.float8_e4m3fn, ROWS, COLUMNS))
+    rows = rig.normal(len(PROBES), COLUMNS, dtype=BF16)
+    rows[-1, -1] = 20.0
+    write_rows(x.zero_(), rows)
+    poison(out)
+    static, per_token = rig.tensor([0.02]) if mode == "static" else None, mode == "per_token"
+
+    given = None if static is None else static.to(rig.device)
+    _, scale = K.scaled_fp8_quant(x, given, per_token=per_token, out=out)
+    small = rig.output(*rows.shape, dtype=out.dtype)
+    want = rig.reference(Call(K.scaled_fp8_quant, rows, static, per_token=per_token, out=small))
+    assert_same_bits(read_rows(rig, out), want[0])
+    if static is None:
+        assert_same_bits(read_rows(rig, scale) if per_token else scale.to(rig.home), want[1])
+
+
+def test_awq(rig, memory):
+    out, qweight = carve(memory, (BF16, ROWS, COLUMNS), (torch.int32, ROWS, COLUMNS // 8))
+    rows, zeros = (rig.integers(-(2**31), 2**31, n, COLUMNS // 8) for n in (len(PROBES), 1))
+    scales = rig.normal(1, COLUMNS, dtype=BF16)
+    write_rows(qweight, rows)
+    poison(out)
+    K.awq_dequantize(qweight, scales.to(rig.device), zeros.to(rig.device), out=out)
+    assert_agree([read_rows(rig, out)], rig.reference(Call(K.awq_dequantize, rows, scales, zeros)))
+
+
+def test_moe_sum(rig, memory):
+    x, out = carve(memory, (BF16, ROWS, 1, COLUMNS), (BF16, ROWS, COLUMNS))
+    rows = rig.normal(len(PROBES), 1, COLUMNS, dtype=BF16)
+    write_rows(x, rows)
+    poison(out)
+    K.moe_sum(x, scale=2.0, out=out)
+    assert_same_bits(read_rows(rig, out), rows[:, 0] * 2)
+
+
+@pytest.mark.parametrize("neox", [True, False])
+def test_rotary(rig, memory, neox):
+    (query,) = carve(memory, (BF16, ROWS, COLUMNS))
+    rows = rig.normal(len(PROBES), COLUMNS, dtype=BF16)
+    write_rows(query, rows)
+    positions = torch.full((ROWS,), -1, device=rig.device)
+    positions[PROBES] = 0
+    half_turn = rig.tensor([[-1] * 64 + [0] * 64], BF16).to(rig.device)
+    K.rotary_embedding(positions, query, None, 128, half_turn, neox)
+    assert_agree([read_rows(rig, query)], [-rows])
+
+
+@pytest.mark.parametrize("segmented", [False, True], ids=["bgmv", "sgmv"])
+def test_lora(rig, memory, segmented):
+    """Only the probed rows have an adapter, which keeps the work small."""
+    x, out = carve(memory, (BF16, ROWS, COLUMNS), (BF16, ROWS, COLUMNS))
+    rows, base = (rig.normal(len(PROBES), COLUMNS, dtype=BF16) for _ in range(2))
+    a, b = rig.normal(2, 8, COLUMNS, dtype=BF16, std=0.01), rig.normal(2, COLUMNS, 8, dtype=BF16)
+    batch = lora.batch_of(rig, len(PROBES), 2, [0, 1, 1, 0, 1])
+    indices = torch.full((ROWS,), -1, device=rig.device)
+    indices[PROBES] = batch.rows.to(rig.device)
+    seq_lens = None
+    if segmented:
+        indices, seq_lens = indices.unique_consecutive(return_counts=True)
+    route = [seq_lens, indices] if segmented else [indices]
+    shrink, expand = (K.sgmv_shrink, K.sgmv_expand) if segmented else (K.bgmv_shrink, K.bgmv_expand)
+
+    write_rows(x, rows)
+    low_rank = torch.full((ROWS, 8), torch.nan, device=rig.device)
+    shrink(x, a.to(rig.device), low_rank, *route)
+    lora.assert_shrunk(read_rows(rig, low_rank), batch, rows, a)
+    assert low_rank.count_nonzero() == 8 * len(PROBES)
+
+    write_rows(out, base)
+    expand(low_rank, b.to(rig.device), out, *route)
+    lora.assert_expanded(read_rows(rig, out), batch, read_rows(rig, low_rank), b, base)
+
+    write_rows(out, base)
+    K.add_lora(out, x, a.to(rig.device), b.to(rig.device), indices, seq_lens=seq_lens)
+    lora.assert_added(read_rows(rig, out), batch, rows, a, b, base)
