@@ -5,6 +5,7 @@ every session and is kept between runs, and so can an interpreter that is not ou
 """
 
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -28,7 +29,7 @@ class Environment:
         """Returns this environment plus what `pip install --target folder` installed."""
         return replace(self, folders=(folder, *self.folders))
 
-    def run(self, *command: str | Path, **variables: str) -> None:
+    def run(self, program: str | Path, *arguments: str | Path, **variables: str) -> None:
         """Runs a program that is installed in this environment."""
         programs = [*(folder / "bin" for folder in self.folders), self.python.parent]
         variables |= {
@@ -37,7 +38,9 @@ class Environment:
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",
             "PIP_ROOT_USER_ACTION": "ignore",
         }
-        self.session.run(*command, env=variables, external=True)
+        # nox would look on its own PATH.
+        found = shutil.which(program, path=variables["PATH"]) or program
+        self.session.run(found, *arguments, env=variables, external=True)
 
     def module(self, name: str, *arguments: str | Path, **variables: str) -> None:
         self.run(self.python, "-m", name, *arguments, **variables)
