@@ -121,7 +121,7 @@ def _with_cuda_backend(session: nox.Session, group: str) -> tuple[Environment, l
     options, arguments = parser.parse_known_args(session.posargs)
     architectures = cuda.local_architectures()
     if not architectures:
-        session.error("No NVIDIA GPU or driver was found. `nox -s build-cuda` needs neither.")
+        session.error("No NVIDIA GPU or driver was found. `nox -s build-cuda` needs neither")
     if options.wheels:
         folder = Path(session.invoked_from, options.wheels)
         built = [wheels.find(session, folder, name) for name in (*wheels.CORE, "kernels-cuda")]
@@ -129,7 +129,7 @@ def _with_cuda_backend(session: nox.Session, group: str) -> tuple[Environment, l
     else:
         nvcc = cuda.find_nvcc()
         if nvcc is None:
-            session.error("No nvcc on PATH or in CUDACXX. `nox -s build-cuda` fetches one.")
+            session.error("No nvcc on PATH or in CUDACXX. `nox -s build-cuda` fetches one")
         environment = for_device(session, "cuda", "build", group)
         built = [*wheels.build_core(environment), cuda.build(environment, nvcc, architectures)]
     return wheels.install(environment, "cuda", built), arguments
