@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.21)
+project(kernels_cpu LANGUAGES CXX)
+include(common/cmake/LlmKernels.cmake)
+
+file(GLOB once CONFIGURE_DEPENDS csrc/*.cpp)
+llm_kernels_add_backend(kernels_cpu PACKAGE kernels_cpu SOURCES ${once})
+target_compile_options(kernels_cpu PRIVATE -Wall -Wextra $<$<CONFIG:Release>:-O2>)
+target_link_libraries(kernels_cpu PRIVATE llm_kernels::torch)
+
+# Compiles csrc/kernels for one instruction set, with the compiler flags that follow its name.
+function(add_instruction_set isa)
+  set(target kernels_cpu_${isa})
+  file(GLOB kernels CONFIGURE_DEPENDS csrc/kernels/*.cpp)
+  add_library(${target} OBJECT ${kernels})
+  target_include_directories(${target} PRIVATE csrc common/csrc)
+  target_compile_definitions(${target} PRIVATE LLM_KERNELS_ISA=${isa}
+                                               LLM_KERNELS_ISA_HEADER="simd/${isa}.h")
+  # Results are specified to the bit, so the compiler may not fuse a product into a sum.
+  target_compile_options(${target} PRIVATE ${ARGN} -ffp-contract=off -fno-fast-math -Wall -Wextra
+                                           $<$<CONFIG:Release>:-O2>)
+  set_target_properties(
+    ${target}
+    PROPERTIES CXX_STANDARD 17
+               CXX_STANDARD_REQUIRED ON
+               POSITION_INDEPENDENT_CODE ON
+               CXX_VISIBILITY_PRESET hidden
+               INTERPROCEDURAL_OPTIMIZATION OFF)
+  target_sources(kernels_cpu PRIVATE $<TARGET_OBJECTS:${target}>)
+  add_custom_command(
+    TARGET kernels_cpu
+    PRE_LINK
+    COMMAND "${CMAKE_COMMAND}" "-DNM=${CMAKE_NM}" -DISA=${isa}
+            "-DOBJECTS=$<TARGET_OBJECTS:${target}>" -P
+            "${CMAKE_CURRENT_SOURCE_DIR}/cmake/CheckSymbols.cmake"
+    VERBATIM)
+endfunction()
+
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+endif()

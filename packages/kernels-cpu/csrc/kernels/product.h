@@ -1,0 +1,54 @@
+// The matrix product behind LoRA. Shrink and expand both compute, for the tokens of one adapter,
+//   out[token][column] (+)= scale * dot(input[token], weights[column]).
+// The order of each sum depends on the depth and the adapter's token count alone, never on how
+// tokens and columns are cut into blocks.
+#pragma once
+
+#include "lora_batches.h"
+#include "simd/simd.h"
+
+namespace llm_kernels::cpu::LLM_KERNELS_ISA {
+
+// The register tile: its 12 sums, 2 vectors of weights and 1 input fit 16 registers.
+constexpr int kTileRows = 6;
+constexpr int kPanel = 2 * kLanes;
+
+// Limits of one block, which keep a Workspace within a small L2 cache.
+constexpr int64_t kMaxRows = 32 * kTileRows;
+constexpr int64_t kMaxColumns = 512;
+constexpr int64_t kMaxDepth = 512;
+constexpr int64_t kMaxWeights = 64 * kMaxDepth;
+
+// With fewer tokens than this, transposing an adapter's weights costs more than it saves.
+constexpr int64_t kMinPackedTokens = 4;
+
+struct Product {
+  Matrix input, out;
+  const void* weights;  // [adapters, columns, depth]
+  int64_t adapter_stride, row_stride;
+  int64_t columns, depth;
+  Float input_type, weight_type, out_type;  // input_type is weight_type or f32
+  float scale;
+  bool accumulate;
+};
+
+// One thread's memory for batches that is_packed().
+struct alignas(64) Workspace {
+  float weights[kMaxWeights];
+  float inputs[kTileRows * kMaxDepth];
+  float sums[kMaxRows * kMaxWeights / kMaxDepth];
+};
+
+inline bool is_packed(const LoraBatch& batch) { return batch.group_size >= kMinPackedTokens; }
+
+// The widest block of a product, a multiple of kPanel.
+inline int64_t max_columns(const Product& product) {
+  const int64_t depth = least(most(product.depth, 1), kMaxDepth);
+  return least(kMaxColumns, kMaxWeights / depth / kPanel * kPanel);
+}
+
+// Computes one block: `columns` columns from `first_column`, for a batch that has an adapter.
+void multiply(const Product& product, const LoraBatch& batch, int64_t first_column, int64_t columns,
+              Workspace* workspace);
+
+}  // namespace llm_kernels::cpu::LLM_KERNELS_ISA

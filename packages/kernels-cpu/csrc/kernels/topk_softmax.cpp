@@ -1,0 +1,114 @@
+// Threads take tokens. A token's row stays on the stack, padded to whole vectors.
+#include "dispatch.h"
+#include "launch/moe.h"
+#include "ranking.h"
+#include "simd/functions.h"
+#include "threads.h"
+
+namespace llm_kernels::cpu::LLM_KERNELS_ISA {
+namespace {
+
+// Each pick scans the row; past this many, one sort is cheaper.
+constexpr int32_t kMaxPicks = 64;
+
+// The key of padding and of experts already picked, below that of -inf.
+constexpr int32_t kTaken = INT32_MIN;
+
+// Fills `row` with the token's logits, capped and biased, and returns the largest.
+float read_logits(const TopkSoftmaxArgs& args, int64_t token, float* row) {
+  widen(row, args.logits, args.type, token, 0, args.experts);
+  F32 largest = splat(-kInfinity);
+  for_lanes(args.experts, [&](int64_t i, auto count) {
+    F32 v = load(row + i);
+    if (args.soft_cap != 0.0f) v = args.soft_cap * tanh(v / args.soft_cap);
+    if (args.logit_bias.data) v += load(args.logit_bias, i, count);
+    v = lane_numbers() < int{count} ? v : splat(-kInfinity);
+    largest = max(v, largest);
+    store(row + i, v);
+  });
+  return largest_of(largest);
+}
+
+void softmax(const TopkSoftmaxArgs& args, int64_t token, float* row) {
+  const float largest = read_logits(args, token, row);
+  F32 sums = {};
+  for (int32_t i = 0; i < args.experts; i += kLanes) {
+    const F32 e = exp(load(row + i) - largest);
+    sums += e;
+    store(row + i, e);
+  }
+  const float factor = 1.0f / sum_of(sums);  // NaN if the row has NaN or +inf, or is all -inf
+  for (int32_t i = 0; i < args.experts; i += kLanes) {
+    store(row + i, factor == factor ? load(row + i) * factor : F32{});
+  }
+}
+
+// Turns each score into an integer that sorts as the score does.
+void make_keys(const TopkSoftmaxArgs& args, const float* probabilities, int32_t* keys) {
+  for_lanes(args.experts, [&](int64_t i, auto count) {
+    F32 score = load(probabilities + i);
+    if (args.bias.data) score = max(score + load(args.bias, i, count), splat(-kInfinity));
+    const I32 key = I32(score) ^ (I32(score) >> 31 & INT32_MAX);
+    store_bits(keys + i, lane_numbers() < int{count} ? key : I32{} + kTaken);
+  });
+}
+
+int32_t pick_best(int32_t* keys, int32_t experts) {
+  I32 best = I32{} + kTaken, where = {};
+  for (int32_t i = 0; i < experts; i += kLanes) {
+    const I32 key = load_bits<I32>(keys + i);
+    where = key > best ? I32{} + i : where;
+    best = key > best ? key : best;
+  }
+  const I32 tied = best == largest_of(best);
+  const int32_t expert = -largest_of(tied ? -(where + lane_numbers()) : I32{} + kTaken);
+  // A whole vector is stored, as the next scan would stall on a narrower store.
+  const int32_t lane = expert % kLanes;
+  int32_t* home = keys + (expert - lane);
+  store_bits(home, lane_numbers() == lane ? I32{} + kTaken : load_bits<I32>(home));
+  return expert;
+}
+
+void write_id(const IndexTable& ids, int64_t token, int64_t slot, int32_t id) {
+  const int64_t offset = token * ids.row_stride + slot * ids.column_stride;
+  if (ids.wide) {
+    static_cast<int64_t*>(ids.data)[offset] = id;
+  } else {
+    static_cast<int32_t*>(ids.data)[offset] = id;
+  }
+}
+
+void route(const TopkSoftmaxArgs& args, int64_t token) {
+  float probabilities[kMaxExperts];
+  int32_t keys[kMaxExperts], chosen[kMaxExperts];
+  softmax(args, token, probabilities);
+  make_keys(args, probabilities, keys);
+  if (args.k > kMaxPicks) {
+    rank_by_sorting(keys, args.experts, args.k, chosen);
+  } else {
+    for (int32_t slot = 0; slot < args.k; ++slot) chosen[slot] = pick_best(keys, args.experts);
+  }
+
+  float sum = 0.0f;
+  for (int32_t slot = 0; slot < args.k; ++slot) sum += probabilities[chosen[slot]];
+  const float factor = args.renormalize && sum > 0.0f ? 1.0f / sum : 1.0f;
+  const bool padding = args.is_padding.data && args.is_padding.data[token * args.is_padding.stride];
+  for (int32_t slot = 0; slot < args.k; ++slot) {
+    row_of<float>(args.weights, token)[slot] = probabilities[chosen[slot]] * factor;
+    write_id(args.ids, token, slot, padding ? -1 : chosen[slot]);
+    if (args.source_rows.data) {
+      row_of<int32_t>(args.source_rows, token)[slot] =
+          static_cast<int32_t>(slot * args.tokens + token);
+    }
+  }
+}
+
+}  // namespace
+
+template <>
+void run(const TopkSoftmaxArgs& args, Context&) {
+  const int64_t cost = int64_t{args.experts + 64} * (args.k + 4) / 2;
+  parallel_for(args.tokens, cost, [&](int64_t token) { route(args, token); });
+}
+
+}  // namespace llm_kernels::cpu::LLM_KERNELS_ISA

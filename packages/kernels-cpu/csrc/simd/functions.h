@@ -1,0 +1,43 @@
+// Elementary functions of vectors, good to a few units in the last place. NaN gives NaN.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace llm_kernels::cpu::LLM_KERNELS_ISA {
+
+// e^x = 2^exponent * (1 + fraction)
+struct Exponential {
+  I32 exponent;
+  F32 fraction;
+};
+
+inline Exponential split_exp(F32 x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves an integer in the low bits
+  constexpr float kLog2E = 1.442695041f;
+  constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 0x1.0bfbe8p-15f;  // n * kLn2High is exact
+  const F32 rounded = x * kLog2E + kRounder, n = rounded - kRounder;
+  const F32 r = x - n * kLn2High - n * kLn2Low;
+
+  // The Taylor series to r^7, whose remainder is below 2^-27 for |r| <= ln(2) / 2.
+  constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2};
+  F32 series = splat(1.0f / 5040);
+  for (const float term : kTerms) series = multiply_add(series, r, splat(term));
+  return {I32(U32(rounded) - U32(splat(kRounder))), multiply_add(series, r * r, r)};
+}
+
+inline F32 power_of_two(I32 exponent) { return F32((U32(exponent) + 127) << 23); }
+
+// For x <= 0. Scaling in two steps lets the result underflow gradually, as the C library's does.
+inline F32 exp(F32 x) {
+  const Exponential e = split_exp(max(splat(-110.0f), x));
+  return (e.fraction + 1.0f) * power_of_two(e.exponent + 64) * 0x1p-64f;
+}
+
+inline F32 tanh(F32 x) {
+  const Exponential e = split_exp(2.0f * min(splat(10.0f), abs(x)));
+  const F32 power = power_of_two(e.exponent);
+  const F32 expm1 = multiply_add(power, e.fraction, power - 1.0f);
+  return F32(U32(expm1 / (expm1 + 2.0f)) | (U32(x) & 0x80000000));
+}
+
+}  // namespace llm_kernels::cpu::LLM_KERNELS_ISA

@@ -1,0 +1,45 @@
+// Loops on torch's thread pool. Kernels split only work whose bits do not depend on the split.
+#pragma once
+
+#include "scalar.h"
+
+namespace llm_kernels::cpu {
+
+// Elements that pay for a thread: about 10 us of streaming work, against 2 us to wake the pool.
+constexpr int64_t kGrain = 32768;
+
+// The widest tile, which bounds the buffers that kernels keep on the stack.
+constexpr int64_t kTileColumns = 4096;
+
+int64_t thread_count();
+
+void run_on_pool(int64_t count, int64_t grain, void (*body)(int64_t, int64_t, void*), void* state);
+
+// Calls body(i) for each i in [0, count), where one call handles about `cost` elements.
+template <class Body>
+static void parallel_for(int64_t count, int64_t cost, Body body) {
+  const auto range = [](int64_t begin, int64_t end, void* state) {
+    for (int64_t i = begin; i < end; ++i) (*static_cast<Body*>(state))(i);
+  };
+  run_on_pool(count, ceil_div(kGrain, most(cost, 1)), range, &body);
+}
+
+struct Tile {
+  int64_t first_row, end_row;
+  int64_t first_column, columns;
+};
+
+// Covers a matrix with tiles, so that one long row threads as well as many short ones.
+// One element costs as much as `cost` streamed ones.
+template <class Body>
+static void parallel_tiles(int64_t rows, int64_t columns, int64_t cost, Body body) {
+  if (rows == 0 || columns == 0) return;
+  const int64_t width = least(columns, kTileColumns), across = ceil_div(columns, width);
+  const int64_t height = least(rows, ceil_div(kGrain, width * cost));
+  parallel_for(ceil_div(rows, height) * across, height * width * cost, [&](int64_t i) {
+    const int64_t row = i / across * height, column = i % across * width;
+    body(Tile{row, least(row + height, rows), column, least(width, columns - column)});
+  });
+}
+
+}  // namespace llm_kernels::cpu
