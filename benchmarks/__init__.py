@@ -1,0 +1,1 @@
+"""Times llm-kernels beside vLLM, SGLang and torch.compile on one NVIDIA GPU."""

@@ -1,0 +1,69 @@
+"""One case: check every contender's result, then time them all on the same inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import timing
+from .workloads import Workload
+
+MOST_SETS = 64
+# Input sets take turns until they fill the cache this many times over, or there are MOST_SETS.
+CACHE_FILLS = 6
+
+
+@dataclass
+class Result:
+    op: str
+    shape: Sequence[Any]
+    odd: bool
+    moved: int  # the fewest bytes, on average over the input sets
+    chained: dict[str, float]  # microseconds by contender, launches back to back
+    separated: dict[str, float]  # the same with a plain kernel between, less that kernel's time
+
+
+def check(workload: type[Workload], shape: Sequence[Any], contenders: Sequence[str]) -> None:
+    def answer(contender: str) -> Sequence[Tensor]:
+        torch.manual_seed(0)
+        inputs = workload(*shape)
+        getattr(inputs, contender)()
+        return inputs.result()
+
+    expected = answer("reference")
+    for contender in contenders:
+        limit = workload.tolerance if contender == "ours" else workload.peer_tolerance
+        for got, wanted in zip(answer(contender), expected, strict=True):
+            error = float((got.double() - wanted.double()).norm() / wanted.double().norm())
+            if not error <= limit:
+                raise RuntimeError(f"{workload.name} {shape}: {contender} is off by {error:.2g}")
+
+
+def input_sets(workload: type[Workload], shape: Sequence[Any]) -> tuple[list[Workload], int]:
+    """Returns the sets, and the mean of the bytes that a call must move."""
+    room = CACHE_FILLS * torch.cuda.get_device_properties().L2_cache_size
+    sets: list[Workload] = []
+    moved = 0
+    while len(sets) < 2 or (moved < room and len(sets) < MOST_SETS):
+        sets.append(workload(*shape))
+        moved += sets[-1].moved()
+    return sets, moved // len(sets)
+
+
+def measure(workload: type[Workload], shape: Sequence[Any], contenders: Sequence[str]) -> Result:
+    present = [contender for contender in contenders if hasattr(workload, contender)]
+    check(workload, shape, present)
+    sets, moved = input_sets(workload, shape)
+    plain = torch.zeros(32, device="cuda").neg_
+    plain_time = timing.on_device([plain] * MOST_SETS)
+    result = Result(workload.name, shape, shape in workload.odd_shapes, moved, {}, {})
+    for contender in present:
+        calls = [getattr(inputs, contender) for inputs in sets]
+        for call in calls:
+            call()
+        result.chained[contender] = timing.on_device(calls)
+        result.separated[contender] = timing.on_device(calls, plain) - plain_time
+    torch.cuda.empty_cache()
+    return result

@@ -1,0 +1,60 @@
+"""Compares the ops that promise vLLM's bits with vLLM's own kernels, on 16M elements a mode."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, float32
+
+import llm_kernels as K
+
+from .workloads.awq import Awq
+from .workloads.base import normal, output
+
+_SIDE = 4096
+
+Pair = tuple[str, tuple[Tensor, ...], tuple[Tensor, ...]]
+
+
+def differing_bytes() -> dict[str, int]:
+    return {
+        mode: sum(
+            int((a.view(torch.uint8) != b.view(torch.uint8)).sum())
+            for a, b in zip(ours, theirs, strict=True)
+        )
+        for mode, ours, theirs in _pairs()
+    }
+
+
+def _pairs() -> Iterator[Pair]:
+    for dtype in (torch.bfloat16, torch.float16, float32):
+        # Rows span many magnitudes, down to those that meet the floor of the per-token scale.
+        sizes = torch.logspace(-5, 2, _SIDE, device="cuda")[:, None]
+        x = (normal(_SIDE, _SIDE, dtype=float32) * sizes).to(dtype)
+        x[0], x[1, :2] = 0, -0.0
+        yield from _fp8(str(dtype).removeprefix("torch."), x)
+    yield from _fp8("zeros", torch.zeros(4, 256, device="cuda"))
+    for special in ("nan", "inf", "-inf"):
+        x = normal(4, 256)
+        x[1, 5] = float(special)
+        yield from _fp8(special, x)
+    awq = Awq(_SIDE, _SIDE, 128)
+    theirs = torch.ops._C.awq_dequantize(*awq.inputs, 0, 0, 0)
+    yield "awq float16", (K.awq_dequantize(*awq.inputs),), (theirs,)
+
+
+def _fp8(data: str, x: Tensor) -> Iterator[Pair]:
+    vllm, codes = torch.ops._C, output(*x.shape, dtype=torch.float8_e4m3fn)
+    for mode, blocks in (("static", (1,)), ("block-static", (len(x) // 2, x.size(1) // 128))):
+        scale = torch.rand(blocks, device="cuda") / 8 + 0.01
+        vllm.static_scaled_fp8_quant(codes, x, scale, None)
+        yield f"fp8 {mode} {data}", K.scaled_fp8_quant(x, scale), (codes, scale)
+
+    scale = torch.zeros(1, device="cuda")
+    vllm.dynamic_scaled_fp8_quant(codes, x, scale)
+    yield f"fp8 per-tensor {data}", K.scaled_fp8_quant(x), (codes, scale)
+
+    scale = output(len(x), 1, dtype=float32)
+    for mode, bound in (("per-token", None), ("bounded", torch.full((1,), 2.5, device="cuda"))):
+        vllm.dynamic_per_token_scaled_fp8_quant(codes, x, scale, bound)
+        ours = K.scaled_fp8_quant(x, per_token=True, scale_ub=bound)
+        yield f"fp8 {mode} {data}", ours, (codes, scale)

@@ -1,0 +1,101 @@
+"""Turns a run's record into Markdown tables and a plot."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from .measure import Result
+from .workloads import WORKLOADS
+
+LARGE_BYTES = 100e6
+
+Record = dict[str, Any]
+
+
+def speed_up(times: dict[str, float]) -> float:
+    """The fastest peer's time over ours."""
+    return min(time for contender, time in times.items() if contender != "ours") / times["ours"]
+
+
+def tables(record: Record) -> str:
+    parts = [f"{record['gpu']}, torch {record['torch']}, {record['bandwidth'] / 1e6:.2f} TB/s."]
+    by_op = _by_op(record)
+    summary = [_summary(op, results, record["bandwidth"]) for op, results in _contested(by_op)]
+    headers = ["Op", "Speed-up", "Standard", "Odd", "Worst case", "Separated", "Bandwidth"]
+    parts.append(_table(headers, summary))
+    for op, results in by_op.items():
+        names = list(results[0].chained)
+        rows = [
+            [
+                " ".join(map(str, result.shape)),
+                *(f"{result.chained[name]:.2f}" for name in names),
+                f"{speed_up(result.chained):.2f}x" if len(names) > 1 else "",
+            ]
+            for result in results
+        ]
+        parts.append(_table([f"{op}: {WORKLOADS[op].fields}", *names, "Speed-up"], rows))
+    if host := record.get("host"):
+        rows = [[op, f"{t['ours']:.1f}", f"{t['vllm']:.1f}"] for op, t in host.items()]
+        parts.append(_table(["Host microseconds per eager call", "ours", "vllm"], rows))
+    if parity := record.get("parity"):
+        different = {mode: count for mode, count in parity.items() if count}
+        parts.append(f"Bytes unlike vLLM's, over {len(parity)} modes: {different or 'none'}.")
+    return "\n\n".join(parts) + "\n"
+
+
+def plot(record: Record, path: Path) -> None:
+    """One panel per op: each case's speed-up against its first size."""
+    from matplotlib.figure import Figure
+
+    contested = _contested(_by_op(record))
+    if not contested:
+        return
+    columns = min(len(contested), 4)
+    rows = -(-len(contested) // columns)
+    figure = Figure(figsize=(3 * columns, 2.1 * rows + 0.5), layout="constrained")
+    figure.suptitle(f"Speed-up over the fastest peer, {record['gpu']}")
+    for i, (op, results) in enumerate(contested):
+        axes = figure.add_subplot(rows, columns, i + 1, xscale="log")
+        for odd, label, marker in ((False, "standard shapes", "o"), (True, "odd shapes", "x")):
+            chosen = [result for result in results if result.odd == odd]
+            sizes = [result.shape[0] for result in chosen]
+            axes.plot(sizes, [speed_up(result.chained) for result in chosen], marker, label=label)
+        axes.axhline(1, color="grey", linewidth=0.8)
+        axes.set(title=op, xlabel=WORKLOADS[op].fields.split(",")[0], ylim=(0, None))
+        axes.tick_params(axis="x", which="minor", labelbottom=False)
+        axes.yaxis.set_major_formatter("{x:g}x")
+    figure.axes[0].legend(fontsize="small", loc="lower left")
+    figure.savefig(path, dpi=90)
+
+
+def _by_op(record: Record) -> dict[str, list[Result]]:
+    by_op: dict[str, list[Result]] = {}
+    for fields in record["results"]:
+        by_op.setdefault(fields["op"], []).append(Result(**fields))
+    return by_op
+
+
+def _contested(by_op: dict[str, list[Result]]) -> list[tuple[str, list[Result]]]:
+    return [(op, results) for op, results in by_op.items() if len(results[0].chained) > 1]
+
+
+def _summary(op: str, results: list[Result], bandwidth: float) -> list[str]:
+    def mean(times: Iterable[dict[str, float]]) -> str:
+        return f"{geometric_mean(map(speed_up, times)):.2f}x"
+
+    shares = [r.moved / r.chained["ours"] / bandwidth for r in results if r.moved > LARGE_BYTES]
+    return [
+        op,
+        mean(r.chained for r in results),
+        mean(r.chained for r in results if not r.odd),
+        mean(r.chained for r in results if r.odd),
+        f"{min(speed_up(r.chained) for r in results):.2f}x",
+        mean(r.separated for r in results),
+        f"{min(shares):.0%}" if shares else "",
+    ]
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headers, ["---", *["--:"] * (len(headers) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

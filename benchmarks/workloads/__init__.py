@@ -1,0 +1,23 @@
+"""The ops under test, each with its shapes and contenders."""
+
+from . import awq, fp8, lora, moe, rotary
+from .base import Workload
+
+__all__ = ["WORKLOADS", "Workload"]
+
+WORKLOADS: dict[str, type[Workload]] = {
+    workload.name: workload
+    for workload in (
+        lora.Shrink,
+        lora.Expand,
+        lora.AddLora,
+        moe.Align,
+        rotary.Rotary,
+        fp8.PerTensor,
+        moe.TopkSoftmax,
+        fp8.PerToken,
+        moe.Sum,
+        fp8.Static,
+        awq.Awq,
+    )
+}
