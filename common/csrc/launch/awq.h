@@ -7,6 +7,7 @@ namespace llm_kernels {
 // The nibble of a packed word that holds its column j of 8: 0 4 1 5 2 6 3 7.
 constexpr int awq_nibble(int j) { return j / 2 + j % 2 * 4; }
 
+// out = (q - z) * s + 0, rounded once: a zero is +0 whatever the sign of its scale, as in vLLM.
 struct AwqArgs {
   Matrix out;      // [rows, 8 * words] of `type`
   Matrix qweight;  // [rows, words] of int32

@@ -22,27 +22,29 @@ struct Awq : Kernel {
   DEVICE void operator()(Shared&) const {
     const auto [run, word] = grid.place(device::block());
     const int64_t group = group_runs.divide(run).whole;
-    await_inputs();
+    const uint32_t* words = row_of<uint32_t>(args.qweight, run * kRows) + word;
+    const uint32_t* group_zeros = row_of<uint32_t>(args.zeros, group) + word;
+    const T* group_scales = row_of<T>(args.scales, group) + word * 8;
+    T* out = row_of<T>(args.out, run * kRows) + word * 8;
     if (!grid.holds(run, word)) return;
+    await_inputs(words, group_zeros, group_scales, out);
 
     uint32_t packed[kRows];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i)
-      packed[i] = row_of<uint32_t>(args.qweight, run * kRows + i)[word];
-    const uint32_t zeros = row_of<uint32_t>(args.zeros, group)[word];
+    for (int i = 0; i < kRows; ++i) packed[i] = words[i * args.qweight.stride];
+    const uint32_t zeros = *group_zeros;
 #pragma unroll
     for (int first = 0; first < 8; first += N) {
-      const int64_t column = word * 8 + first;
-      const auto scales = Pack<T, N>::load(row_of<T>(args.scales, group) + column);
+      const auto scales = Pack<T, N>::load(group_scales + first);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         float values[N];
 #pragma unroll
         for (int j = 0; j < N; ++j) {
-          values[j] =
-              (offset_nibble(packed[i], first + j) - offset_nibble(zeros, first + j)) * scales[j];
+          const float steps = offset_nibble(packed[i], first + j) - offset_nibble(zeros, first + j);
+          values[j] = device::fma(steps, scales[j], 0);  // adding 0 turns -0 into +0
         }
-        Pack<T, N>::round(values).store(row_of<T>(args.out, run * kRows + i) + column);
+        Pack<T, N>::round(values).store(out + i * args.out.stride + first);
       }
     }
   }

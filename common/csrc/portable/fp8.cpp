@@ -18,21 +18,37 @@ struct Stream : Kernel {
   Codec codec;
   RowGrid grid;
 
-  DEVICE void load(RowGrid::Place at, typename Codec::Item (&items)[kDepth]) const {
+  struct Work : Codec::Cursor {
+    int reach;  // items from the cursor to the end of the row
+    typename Codec::Item items[kDepth];
+  };
+
+  DEVICE Work work(RowGrid::Place at) const {
+    const int64_t reach = at.row < grid.rows ? grid.items - at.item : 0;
+    return {codec.at(at.row, at.item), int(least<int64_t>(reach, INT32_MAX)), {}};
+  }
+
+  DEVICE void load(Work& work) const {
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      const int64_t item = at.item + i * grid.span();
-      items[i] = codec.load(at.row, item, grid.holds(at.row, item));
+      work.items[i] = Codec::load(work, i * grid.span(), i * grid.span() < work.reach);
     }
   }
 
-  DEVICE void store(RowGrid::Place at, const typename Codec::Item (&items)[kDepth],
-                    Times scale) const {
+  DEVICE void store(const Work& work, Times scale) const {
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      const int64_t item = at.item + i * grid.span();
-      if (grid.holds(at.row, item)) codec.store(at.row, item, items[i], scale);
+      if (i * grid.span() < work.reach) codec.store(work, i * grid.span(), work.items[i], scale);
     }
+  }
+
+  DEVICE void divide(RowGrid::Place at, const float* scale) const {
+    Work own = work(at);
+    if (own.reach <= 0) return;
+    await_inputs(own.from, own.to, scale);
+    const float divisor = *scale;
+    load(own);
+    store(own, {1 / divisor});
   }
 };
 
@@ -41,12 +57,7 @@ struct OneScale : Stream<Codec, kDepth> {
   const float* scale;
 
   DEVICE void operator()(Kernel::Shared&) const {
-    const auto at = this->grid.place(device::block());
-    typename Codec::Item items[kDepth];
-    await_inputs();
-    const float divisor = *scale;
-    this->load(at, items);
-    this->store(at, items, {1 / divisor});
+    this->divide(this->grid.place(device::block()), scale);
   }
 };
 
@@ -58,14 +69,8 @@ struct BlockScales : Stream<Codec, 1> {
 
   DEVICE void operator()(Kernel::Shared&) const {
     const auto at = this->grid.place(device::block());
-    const float* scale = scales + block_rows.divide(at.row).whole * row_stride +
-                         block_items.divide(at.item).whole * column_stride;
-    typename Codec::Item items[1];
-    await_inputs();
-    if (!this->grid.holds(at.row, at.item)) return;
-    const float divisor = *scale;
-    this->load(at, items);
-    this->store(at, items, {1 / divisor});
+    this->divide(at, scales + block_rows.divide(at.row).whole * row_stride +
+                         block_items.divide(at.item).whole * column_stride);
   }
 };
 
@@ -79,12 +84,14 @@ struct PartialAmax : Stream<Codec, 4> {
 
   DEVICE void operator()(Shared& shared) const {
     float amax = 0;
-    await_inputs();
-    for (int64_t tile = device::block(); tile < tiles; tile += device::blocks()) {
-      typename Codec::Item items[4];
-      this->load(this->grid.place(int(tile)), items);
+    auto work = this->work(this->grid.place(device::block()));
+    await_inputs(work.from);
+    for (int64_t tile = device::block();;) {
+      this->load(work);
 #pragma unroll
-      for (const auto& item : items) amax = Codec::amax(item, amax);
+      for (const auto& item : work.items) amax = Codec::amax(item, amax);
+      if ((tile += device::blocks()) >= tiles) break;
+      work = this->work(this->grid.place(int(tile)));
     }
     const uint32_t bits = block_max(device::bits_of(amax), shared);
     if (device::thread() == 0) partials[device::block()] = bits;
@@ -101,18 +108,17 @@ struct ScaleByPartials : Stream<Codec, kDepth> {
   float* scale_out;
 
   DEVICE void operator()(Shared& shared) const {
-    const auto at = this->grid.place(device::blocks() - 1 - device::block());
-    typename Codec::Item items[kDepth];
-    await_inputs();
-    this->load(at, items);
+    auto work = this->work(this->grid.place(device::blocks() - 1 - device::block()));
+    await_inputs(work.from, work.to);
     uint32_t bits = 0;
 #pragma unroll
     for (int i = 0; i < kAmaxThreads; i += kStreamThreads) {
       bits = most(bits, partials[least(i + device::thread(), count - 1)]);
     }
+    this->load(work);
     const float scale = device::float_of(block_max(bits, shared)) / max_of(this->codec.format);
     if (device::block() == 0 && device::thread() == 0) *scale_out = scale;
-    this->store(at, items, per_tensor_factor(scale));
+    this->store(work, per_tensor_factor(scale));
   }
 };
 
@@ -121,6 +127,7 @@ struct ScaleByPartials : Stream<Codec, kDepth> {
 template <class Codec, int kDepth>
 struct RowScale : Kernel {
   static constexpr int kThreads = kRowThreads;
+  static constexpr int kResidentBlocks = 1;
   using Shared = PerWarp<uint32_t, kThreads>;
   Codec codec;
   int64_t items;
@@ -129,44 +136,48 @@ struct RowScale : Kernel {
   bool per_token;  // otherwise the row is a whole tensor
 
   DEVICE void operator()(Shared& shared) const {
-    const int64_t row = device::block();
-    const int step = device::threads(), past_held = kDepth * step + device::thread();
-    const auto load = [&](int64_t item) { return codec.load(row, item, item < items); };
+    const auto cursor = codec.at(device::block(), device::thread());
+    const int64_t reach = items - device::thread();
+    const int step = device::threads(), near_reach = int(least<int64_t>(reach, INT32_MAX));
+    float* scale_out = scales.data + device::block() * scales.stride;
     typename Codec::Item held[kDepth];
-    await_inputs();
+    await_inputs(cursor.from, cursor.to, scale_out);
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) held[i] = load(i * step + device::thread());
+    for (int i = 0; i < kDepth; ++i) held[i] = Codec::load(cursor, i * step, i * step < near_reach);
     const float bound = scale_ub ? *scale_ub : INFINITY;
 
     float amax = 0;
 #pragma unroll 1
-    for (int64_t item = past_held; item < items; item += step) amax = Codec::amax(load(item), amax);
+    for (int64_t item = kDepth * step; item < reach; item += step) {
+      amax = Codec::amax(Codec::load(cursor, item, true), amax);
+    }
 #pragma unroll
     for (const auto& item : held) amax = Codec::amax(item, amax);
     amax = device::float_of(block_max(device::bits_of(amax), shared));
 
     float scale = device::fmin(amax, bound) / max_of(codec.format);
     if (per_token) scale = device::fmax(scale, min_scale_of(codec.format));
-    if (device::thread() == 0) scales.data[row * scales.stride] = scale;
+    if (device::thread() == 0) *scale_out = scale;
 
     const auto store_from = [&](int64_t item, auto scaling) {
 #pragma unroll 1
-      for (; item < items; item += step) codec.store(row, item, load(item), scaling);
+      for (; item < reach; item += step) {
+        codec.store(cursor, item, Codec::load(cursor, item, true), scaling);
+      }
     };
     const auto store_all = [&](auto scaling) {
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        const int item = i * step + device::thread();
-        if (item < items) codec.store(row, item, held[i], scaling);
+        if (i * step < near_reach) codec.store(cursor, i * step, held[i], scaling);
       }
-      store_from(past_held, scaling);
+      store_from(kDepth * step, scaling);
     };
     if (!per_token) {
       store_all(per_tensor_factor(scale));
     } else if (amax < Over::kLimit) {
       store_all(Over{scale, 1 / scale});
     } else {
-      store_from(device::thread(), [scale](float value) { return value / scale; });
+      store_from(0, [scale](float value) { return value / scale; });
     }
   }
 };

@@ -30,8 +30,18 @@ struct Fp8Codec {
   Matrix out, input;
   Fp8 format;
 
-  DEVICE Item load(int64_t row, int64_t item, bool present) const {
-    return Item::load_or_zeros(row_of<T>(input, row) + item * N, present);
+  // Where a thread's first item lies. It counts its others from there.
+  struct Cursor {
+    const T* from;
+    uint8_t* to;
+  };
+
+  DEVICE Cursor at(int64_t row, int64_t item) const {
+    return {row_of<T>(input, row) + item * N, row_of<uint8_t>(out, row) + item * N};
+  }
+
+  static DEVICE Item load(const Cursor& cursor, int64_t item, bool present) {
+    return Item::load_or_zeros(cursor.from + item * N, present);
   }
 
   static DEVICE float amax(const Item& item, float so_far) {
@@ -41,8 +51,8 @@ struct Fp8Codec {
   }
 
   template <class Scale>
-  DEVICE void store(int64_t row, int64_t item, const Item& values, Scale scale) const {
-    uint8_t* to = row_of<uint8_t>(out, row) + item * N;
+  DEVICE void store(const Cursor& cursor, int64_t item, const Item& values, Scale scale) const {
+    uint8_t* to = cursor.to + item * N;
     if constexpr (N == 1) {
       *to = uint8_t(encode_fp8(scale(values[0]), format));
     } else {

@@ -83,21 +83,32 @@ void launch_rows(const RowKernel& kernel, Context& context) {
   device::launch(kernel, kernel.grid.blocks(), kernel.grid.threads, context);
 }
 
-// Loads the halves of an int64 apart, since a branch on `wide` would keep a batch of these loads
-// from overlapping.
-DEVICE int64_t read_index(const void* data, int64_t offset, bool wide) {
-  const int32_t* words = static_cast<const int32_t*>(data) + (offset << int(wide));
-  const int32_t low = words[0], last = words[wide];
-  return int64_t(uint64_t(uint32_t(wide ? last : last >> 31)) << 32 | uint32_t(low));
+// One int32 or int64 in memory.
+struct IndexEntry {
+  const int32_t* words;
+  bool wide;
+
+  // Loads the halves of an int64 apart, since a branch on `wide` would keep a batch of these loads
+  // from overlapping.
+  DEVICE int64_t read() const {
+    const int32_t low = words[0];
+    int32_t high = 0;
+    if (wide) high = words[1];
+    return int64_t(uint64_t(uint32_t(high | (wide ? 0 : low >> 31))) << 32 | uint32_t(low));
+  }
+};
+
+DEVICE IndexEntry entry(const Indices& indices, int64_t i) {
+  const int64_t stride = indices.wide ? 2 * indices.stride : indices.stride;
+  return {static_cast<const int32_t*>(indices.data) + i * stride, indices.wide};
 }
 
-DEVICE int64_t read(const Indices& indices, int64_t i) {
-  return read_index(indices.data, i * indices.stride, indices.wide);
+DEVICE IndexEntry entry(const IndexTable& table, int64_t row, int64_t column) {
+  const int64_t offset = row * table.row_stride + column * table.column_stride;
+  return {static_cast<const int32_t*>(table.data) + (offset << int(table.wide)), table.wide};
 }
 
-DEVICE int64_t read(const IndexTable& table, int64_t row, int64_t column) {
-  return read_index(table.data, row * table.row_stride + column * table.column_stride, table.wide);
-}
+DEVICE int64_t read(const Indices& indices, int64_t i) { return entry(indices, i).read(); }
 
 DEVICE bool in_range(int64_t index, int64_t size) { return uint64_t(index) < uint64_t(size); }
 

@@ -23,10 +23,14 @@ struct Kernel {
 };
 
 // A kernel may be started while the one before it still runs. It touches no global memory until
-// this returns; index arithmetic ahead of the call is free.
-DEVICE void await_inputs() {
+// this returns. Arithmetic ahead of the wait is free, but compilers move it behind; so the wait is
+// made to depend on the addresses of the first loads, by a test that no address fails.
+template <class... Pointee>
+DEVICE void await_inputs(const Pointee*... first_loads) {
   device::release_next();
-  device::await_previous();
+  if (sizeof...(Pointee) == 0 || (reinterpret_cast<uintptr_t>(first_loads) | ... | 0) != 1) {
+    device::await_previous();
+  }
 }
 
 DEVICE int lane() { return unsigned(device::thread()) % device::kWarp; }

@@ -86,7 +86,10 @@ class Tiler {
   // The whole block calls this, and then find(). It reads no global memory.
   DEVICE void prepare(Shared& shared) const {
     if (rows_.segmented || rows_.tokens <= device::kWarp) return;
-    for (int i = device::thread(); i <= kMaxAdapters; i += kThreads) shared.counts[i] = 0;
+#pragma unroll
+    for (int i = 0; i <= kMaxAdapters; i += kThreads) {
+      if (i + device::thread() <= kMaxAdapters) shared.counts[i + device::thread()] = 0;
+    }
     device::barrier();
   }
 

@@ -26,7 +26,7 @@ struct Buckets {
     for (int i = 0; i < N; ++i) {
       const auto [row, column] =
           columns.divide(int32_t(least<int64_t>(first + i * step, size - 1)));
-      values[i] = read(ids, row, column);
+      values[i] = entry(ids, row, column).read();
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {

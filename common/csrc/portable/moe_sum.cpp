@@ -5,10 +5,12 @@
 namespace llm_kernels {
 namespace {
 
-// A thread sums one pack of one token, loading kBatch slots before it adds them in order.
-template <class T, int N, int kBatch>
+// A thread sums one pack of one token, loading kBatch slots before it adds them in order. With
+// kWhole the batch is all slots and all are read, which leaves nothing to test.
+template <class T, int N, int kBatch, bool kWhole>
 struct MoeSum : Kernel {
   static constexpr int kThreads = 256;
+  static constexpr int kResidentBlocks = 4;
   MoeSumArgs args;
   RowGrid grid;
 
@@ -17,7 +19,7 @@ struct MoeSum : Kernel {
     int64_t ids[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      ids[i] = read(args.topk_ids, token, least(first + i, args.k - 1));
+      ids[i] = entry(args.topk_ids, token, least(first + i, args.k - 1)).read();
     }
     if (args.expert_map.data) {
 #pragma unroll
@@ -36,20 +38,20 @@ struct MoeSum : Kernel {
     const T* slots = static_cast<const T*>(args.input) + token * args.token_stride +
                      item * N * args.column_stride;
     T* out = row_of<T>(args.out, token) + item * N;
-    await_inputs();
     if (!grid.holds(token, item)) return;
+    await_inputs(slots, out);
 
+    const int64_t k = kWhole ? kBatch : args.k;
     float sums[N] = {};
-#pragma unroll 1
-    for (int64_t first = 0; first < args.k; first += kBatch) {
+    for (int64_t first = 0; first < k; first += kBatch) {
       bool wanted[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) wanted[i] = i < args.k - first;
-      if (args.topk_ids.data) drop_absent(token, first, wanted);
+      for (int i = 0; i < kBatch; ++i) wanted[i] = i < int(least<int64_t>(k - first, kBatch));
+      if (!kWhole && args.topk_ids.data) drop_absent(token, first, wanted);
       Pack<T, N> packs[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        packs[i] = Pack<T, N>::load_or_zeros(slots + (first + i) * args.slot_stride, wanted[i]);
+      for (int i = 0; i < kBatch; ++i, slots += args.slot_stride) {
+        packs[i] = Pack<T, N>::load_or_zeros(slots, wanted[i]);
       }
 #pragma unroll
       for (const auto& pack : packs) {
@@ -70,12 +72,24 @@ void launch(const MoeSumArgs& args, Context& context) {
       args.column_stride == 1 && wide_rows(args.type, args.out, args.hidden) &&
       aligned(16, size_of(args.type), args.input, args.token_stride, args.slot_stride);
   with_pack(args.type, wide, [&](auto element, auto count) {
-    const auto run = [&](auto batch) {
-      constexpr int N = decltype(count)::value;
+    constexpr int N = decltype(count)::value;
+    const auto run = [&](auto batch, auto whole) {
       const RowGrid grid(args.tokens, args.hidden / N, TUNE(threads, 128));
-      launch_rows(MoeSum<decltype(element), N, batch>{{}, args, grid}, context);
+      launch_rows(MoeSum<decltype(element), N, batch, whole>{{}, args, grid}, context);
     };
-    TUNE(depth, int(args.k)) <= 4 ? run(Int<4>{}) : run(Int<8>{});
+    if constexpr (N > 1) {
+      switch (args.topk_ids.data ? 0 : args.k) {
+        case 2:
+          return run(Int<2>{}, std::true_type{});
+        case 4:
+          return run(Int<4>{}, std::true_type{});
+        case 6:
+          return run(Int<6>{}, std::true_type{});
+        case 8:
+          return run(Int<8>{}, std::true_type{});
+      }
+    }
+    run(Int<8>{}, std::false_type{});
   });
 }
 

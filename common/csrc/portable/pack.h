@@ -24,7 +24,14 @@ struct alignas(least<size_t>(16, sizeof(T) * N)) Pack {
   Word words[kWords];
 
   static DEVICE Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
-  DEVICE void store(T* to) const { *reinterpret_cast<Pack*>(to) = *this; }
+
+  DEVICE void store(T* to) const {
+    if constexpr (kWords == 4) {
+      device::store16(to, words);
+    } else {
+      *reinterpret_cast<Pack*>(to) = *this;
+    }
+  }
 
   static DEVICE Pack load_or_zeros(const T* from, bool present) {
     Pack pack{};

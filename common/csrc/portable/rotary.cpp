@@ -12,6 +12,7 @@ namespace {
 template <class T, class Cache, int N, bool kNeox>
 struct Rotary : Kernel {
   static constexpr int kThreads = 256;
+  static constexpr int kResidentBlocks = 5;
   RotaryArgs args;
   RowGrid grid;
   Divisor length, parts;
@@ -28,11 +29,13 @@ struct Rotary : Kernel {
     T* first = (is_key ? offset(args.key, head - args.query.count) : offset(args.query, head)) +
                part * (kNeox ? N : 2 * N);
     T* second = first + (kNeox ? args.pairs : N);
-    await_inputs();
+    const IndexEntry own_position = entry(args.positions, batch, step);
     if (!grid.holds(token, item)) return;
+    await_inputs(first, second, own_position.words);
 
-    const int64_t position = read(args.positions, batch, step);
     const Pack<T, N> packs[2] = {Pack<T, N>::load(first), Pack<T, N>::load(second)};
+    device::keep_load_order();
+    const int64_t position = own_position.read();
     const bool known = in_range(position, args.cache_rows);
     const Cache* angles = row_of<Cache>(args.cache, known ? position : 0) + part * N;
     const auto cosines = Pack<Cache, N>::load(angles);

@@ -22,6 +22,16 @@ DEVICE int blocks() { return gridDim.x; }
 DEVICE void barrier() { __syncthreads(); }
 DEVICE void add_shared(int32_t& counter, int32_t amount) { atomicAdd(&counter, amount); }
 
+// One 16-byte store to global memory. Left to itself, the compiler sometimes makes it four.
+DEVICE void store16(void* to, const uint32_t (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// Keeps the compiler from moving earlier loads behind later ones. It waits for none of them.
+DEVICE void keep_load_order() { __syncwarp(); }
+
 DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
   return __shfl_xor_sync(kAllLanes, value, mask);

@@ -35,7 +35,7 @@ DEVICE Pack<T, 8> load_eight(const From* from, int count) {
 template <class T, int kRows, int kChunks, bool kAligned>
 struct TileExpand : Kernel {
   static constexpr int kThreads = kTileThreads;
-  static constexpr int kResidentBlocks = kRows == 64 ? 2 : 3;
+  static constexpr int kResidentBlocks = kRows * kChunks >= 64 ? 2 : 3;
   static constexpr int kRowTiles = kRows / 16;
 
   struct alignas(16) Fragment {
