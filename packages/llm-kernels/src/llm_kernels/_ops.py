@@ -37,7 +37,8 @@ def _bind(op_name: str) -> Callable[..., None]:
         dispatch(*args)
         if is_grad_enabled():
             for i in singles:
-                if args[i] is not None and args[i].requires_grad:
+                tensor = args[i]
+                if tensor is not None and tensor.requires_grad:
                     return guard(args)
             for i in lists:
                 for tensor in args[i]:

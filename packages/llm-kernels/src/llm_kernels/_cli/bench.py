@@ -102,26 +102,26 @@ def _copies(case: Case, device: torch.device) -> list[Arguments]:
 
 def _print(chosen: list[Case], results: list[_Times | str], device: torch.device) -> None:
     graphs = timing.has_graphs(device)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for header in ("op", "model", "shape"):
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False, show_edge=False)
+    for header in ("op, model", "shape"):
         table.add_column(header, no_wrap=True)
     for header in ["in graph"] * graphs + ["ours", "PyTorch", "speed-up"]:
         table.add_column(header, justify="right", no_wrap=True)
     speed_ups, failures = [], []
     for i, (case, result) in enumerate(zip(chosen, results, strict=True)):
-        first = i == 0 or chosen[i - 1].op is not case.op
-        names = (case.op.name, case.model) if first else ("", "")
+        place = sum(earlier.op is case.op for earlier in chosen[:i])
+        label = {0: case.op.name, 1: f"[dim]  {case.model}"}.get(place, "")
         if isinstance(result, str):
             failures.append(f"{case.op.name} {case.shape} differs from the reference in {result}")
-            table.add_row(*names, case.shape, "[red]WRONG")
+            table.add_row(label, case.shape, "[red]WRONG")
             continue
         speed_ups.append(result.reference / result.ours)
         times = (result.graph, result.ours, result.reference)
         cells = (f"{seconds * 1e6:,.1f}" for seconds in times if seconds is not None)
-        table.add_row(*names, case.shape, *cells, f"{speed_ups[-1]:.1f}x")
+        table.add_row(label, case.shape, *cells, f"{speed_ups[-1]:.1f}x")
 
     print(f"{SERVING[device.type].name} backend on {name_of(device)}, torch {torch.__version__}")
-    print("Median microseconds per call. Shapes start with the token count, except AWQ's.")
+    print("Microseconds per call, best of several runs. Token counts come first in shapes.")
     print("ours, PyTorch, speed-up: eager calls by the wall clock, host time included.")
     if graphs:
         print("in graph: our device time alone, from CUDA graph replay.")

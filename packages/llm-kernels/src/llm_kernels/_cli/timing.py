@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
-from statistics import median
 
 import torch
 
@@ -11,6 +10,7 @@ from .._cases import Arguments
 
 Call = Callable[..., object]
 
+# The best sample counts, since other work on the machine can only add time.
 _SAMPLES = 7
 _SAMPLE_SECONDS = 0.01
 # Enough calls in a graph that the cost of launching it does not count.
@@ -36,7 +36,7 @@ def eager(call: Call, sets: Sequence[Arguments], device: torch.device) -> float:
 
     sample(1)
     calls = max(1, round(_SAMPLE_SECONDS / sample(1)))
-    return median(sample(calls) for _ in range(_SAMPLES))
+    return min(sample(calls) for _ in range(_SAMPLES))
 
 
 def in_graph(call: Call, sets: Sequence[Arguments]) -> float:
@@ -56,4 +56,4 @@ def in_graph(call: Call, sets: Sequence[Arguments]) -> float:
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000 / _GRAPH_CALLS
 
-    return median(sample() for _ in range(_SAMPLES))
+    return min(sample() for _ in range(_SAMPLES))
