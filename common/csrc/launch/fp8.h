@@ -40,8 +40,19 @@ struct Fp8PerTokenArgs : Fp8Tensors {
   const float* scale_ub;  // may be null
 };
 
+// Each run of `group_size` columns gets scale = max(amax, eps) / max, rounded up to a power of two
+// if asked, and is multiplied by 1 / scale. `group_size` divides `columns`; eps is at least 1e-30.
+struct Fp8PerGroupArgs : Fp8Tensors {
+  float* scales;  // [rows, columns / group_size]
+  int64_t scale_row_stride, scale_column_stride;
+  int64_t group_size;
+  float eps;
+  bool power_of_two;
+};
+
 void launch(const Fp8StaticArgs& args, Context& context);
 void launch(const Fp8PerTensorArgs& args, Context& context);
 void launch(const Fp8PerTokenArgs& args, Context& context);
+void launch(const Fp8PerGroupArgs& args, Context& context);
 
 }  // namespace llm_kernels

@@ -6,17 +6,32 @@ namespace llm_kernels {
 
 constexpr int kMaxExperts = 4096;
 
-// p = softmax(soft_cap * tanh(logits / soft_cap) + logit_bias), all 0 in a row where it is not
-// finite. Experts are ranked by p + bias, a NaN ranking as -inf. Renormalising multiplies by
-// 1 / (sum of the chosen p) where that sum is positive.
-struct TopkSoftmaxArgs {
+constexpr int kMaxGroups = 32;
+
+enum class Scoring : int32_t {
+  softmax,  // all 0 in a row where it is not finite
+  sigmoid,  // 0 for a NaN
+  given,    // the logits are scores already; 0 for one that is not finite
+};
+
+// p = scoring(soft_cap * tanh(logits / soft_cap) + logit_bias). Experts are ranked by p + bias, a
+// NaN ranking as -inf. Renormalising multiplies by 1 / (sum of the chosen p) where that sum is
+// positive; the weights are then multiplied by `scale`.
+//
+// Experts form `groups` equal runs, and only those in the best `kept_groups` can be chosen; there
+// are at least k of them. A group scores its best rank, or with a bias the sum of its best two (it
+// then has at least two experts). A NaN group scores -inf, and a tie goes to the lowest group.
+struct TopkArgs {
   Matrix weights;  // [tokens, k] of fp32
   IndexTable ids;  // [tokens, k]
   Matrix logits;   // [tokens, experts] of `type`
   int64_t tokens;
   int32_t experts, k;
   Float type;
+  Scoring scoring;
+  int32_t groups, kept_groups;  // 1 and 1 for plain top-k
   bool renormalize;
+  float scale;
   Strided<const float> bias;  // optional
 
   // Options of the drop-in modules.
@@ -38,6 +53,12 @@ struct MoeAlignArgs {
   bool keep_unrouted;  // the id -1 gets leading blocks labelled -1; never with an expert_map
 };
 
+// Top-k, then alignment of the ids that it wrote.
+struct MoeRouteArgs {
+  TopkArgs topk;  // without the options of the drop-in modules
+  MoeAlignArgs align;
+};
+
 struct MoeSumArgs {
   Matrix out;         // [tokens, hidden]
   const void* input;  // [tokens, k, hidden]
@@ -50,8 +71,9 @@ struct MoeSumArgs {
   int64_t experts;
 };
 
-void launch(const TopkSoftmaxArgs& args, Context& context);
+void launch(const TopkArgs& args, Context& context);
 void launch(const MoeAlignArgs& args, Context& context);
+void launch(const MoeRouteArgs& args, Context& context);  // only where a backend fuses
 void launch(const MoeSumArgs& args, Context& context);
 
 }  // namespace llm_kernels

@@ -20,6 +20,19 @@ struct Matrix {
   int64_t stride;
 };
 
+// The up to three outer dimensions of a tensor of rows, outermost first. Dimensions that merge in
+// every tensor of a call are merged, so `middle` and `inner` are usually 1.
+struct Outer {
+  int64_t rows;  // in all
+  int64_t middle, inner;
+};
+
+// Rows whose elements are adjacent, with a stride for each dimension of an Outer.
+struct Rows {
+  void* data;
+  int64_t outer_stride, middle_stride, inner_stride;
+};
+
 // A strided vector. An optional argument that was left out has null data.
 template <class T>
 struct Strided {
