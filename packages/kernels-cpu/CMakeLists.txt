@@ -16,8 +16,7 @@ function(add_instruction_set isa)
   target_compile_definitions(${target} PRIVATE LLM_KERNELS_ISA=${isa}
                                                LLM_KERNELS_ISA_HEADER="simd/${isa}.h")
   # Results are specified to the bit, so the compiler may not fuse a product into a sum.
-  target_compile_options(${target} PRIVATE ${ARGN} -ffp-contract=off -fno-fast-math -Wall -Wextra
-                                           $<$<CONFIG:Release>:-O2>)
+  target_compile_options(${target} PRIVATE ${ARGN} -ffp-contract=off -fno-fast-math -Wall -Wextra)
   set_target_properties(
     ${target}
     PROPERTIES CXX_STANDARD 17

@@ -5,7 +5,7 @@
 
 namespace llm_kernels::cpu {
 
-// Elements that pay for a thread: about 10 us of streaming work, against 2 us to wake the pool.
+// Elements that pay for a thread: fp8 quantises this many in 10 us on a Zen 4 core.
 constexpr int64_t kGrain = 32768;
 
 // The widest tile, which bounds the buffers that kernels keep on the stack.

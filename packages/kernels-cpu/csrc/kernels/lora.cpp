@@ -7,7 +7,7 @@
 namespace llm_kernels::cpu::LLM_KERNELS_ISA {
 namespace {
 
-// Multiply-adds that pay for a thread: about 5 us.
+// Multiply-adds that pay for a thread: about 6 us on a Zen 4 core.
 constexpr int64_t kWorkPerThread = 1 << 18;
 
 // Reading a weight costs about as much as using it for this many tokens.

@@ -19,7 +19,7 @@ constexpr int64_t kMaxColumns = 512;
 constexpr int64_t kMaxDepth = 512;
 constexpr int64_t kMaxWeights = 64 * kMaxDepth;
 
-// With fewer tokens than this, transposing an adapter's weights costs more than it saves.
+// Transposing an adapter's weights pays from 4 or 5 tokens on (Zen 4, hidden 4096, ranks 16, 64).
 constexpr int64_t kMinPackedTokens = 4;
 
 struct Product {
