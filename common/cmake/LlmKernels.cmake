@@ -9,7 +9,9 @@
 #   #define LLM_KERNELS_DISPATCH_KEY CUDA
 #   namespace llm_kernels::backend { inline void* current_stream(int32_t device); }
 #
-# The binding is the object library <TARGET>_binding, should backend.h need settings of its own.
+# and defines LLM_KERNELS_UNFUSED if the fusions are to run as their steps, with no launch() of
+# their own. The binding is the object library <TARGET>_binding, should backend.h need settings
+# of its own.
 
 include_guard(GLOBAL)
 

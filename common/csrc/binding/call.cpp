@@ -3,6 +3,8 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
+#include <cmath>
+#include <cstdio>
 #include <stdexcept>
 
 #include "backend.h"
@@ -53,6 +55,7 @@ void Call::adopt(Tensor& tensor, const char* name, uint64_t handle, bool require
   tensor.required_ = required;
   tensor.written_ = written;
   tensor.next_ = nullptr;
+  tensor.may_be_ = nullptr;
   tensor.read(reinterpret_cast<AtenTensorHandle>(handle));
   *last_link_ = &tensor;
   last_link_ = &tensor.next_;
@@ -89,6 +92,7 @@ void Call::check_devices() {
     if (!tensor->strided_) tensor->refuse({"have a strided layout"}, {"a tensor without one"});
     if (!first_input && !tensor->written_) first_input = tensor;
   }
+  if (!first_input) first_input = first_;
   device_type_ = first_input->device_type_;
   device = first_input->device_index_;
   for (const Tensor* tensor = first_; tensor; tensor = tensor->next_) {
@@ -108,12 +112,20 @@ void Call::check_overlaps() {
     if (!output->written_ || !output->touched_) continue;
     if (may_overlap_itself(output->footprint_)) output->refuse_strides({"not overlap itself"});
     for (const Tensor* other = first_; other; other = other->next_) {
-      if (other != output && other->touched_ &&
-          may_overlap(output->footprint_, other->footprint_)) {
+      if (other == output || !other->touched_) continue;
+      if (other == output->may_be_ && output->footprint_ == other->footprint_) continue;
+      if (may_overlap(output->footprint_, other->footprint_)) {
         output->refuse({"not overlap ", other->name()}, {"tensors that may share memory"});
       }
     }
   }
+}
+
+void Call::refuse_number(const char* name, double value, double least) const {
+  char bound[32] = "not negative", got[32] = "nan";  // printf would give a NaN its sign
+  if (least != 0) std::snprintf(bound, sizeof bound, "at least %g", least);
+  if (!std::isnan(value)) std::snprintf(got, sizeof got, "%g", value);
+  refuse(op, name, {"be finite and ", bound}, {got});
 }
 
 void Call::enter_device() {

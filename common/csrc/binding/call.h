@@ -7,6 +7,7 @@
 //   4. run(args).
 #pragma once
 
+#include <cfloat>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -50,7 +51,7 @@ class Call final : public Context {
   // Stands for an optional tensor that this op's schema does not have.
   const Tensor& absent() { return take("", 0, false, false); }
 
-  // Every tensor is there, and on the device of the first input.
+  // Every tensor is there, and on the device of the first input, or else of the first output.
   void check_devices();
 
   // No output overlaps itself or another argument.
@@ -58,6 +59,11 @@ class Call final : public Context {
 
   void expect_range(const char* name, int64_t value, int64_t low, int64_t high) const {
     if (value < low || value > high) refuse(op, name, {"be from ", low, " to ", high}, {value});
+  }
+
+  // A number is finite in fp32, and at least `least`.
+  void expect_finite(const char* name, double value, double least) const {
+    if (!(value >= least && value <= FLT_MAX)) refuse_number(name, value, least);
   }
 
   template <class Args>
@@ -80,6 +86,7 @@ class Call final : public Context {
     std::memcpy(&value, stack_++, sizeof value);
     return value;
   }
+  [[noreturn, gnu::cold]] void refuse_number(const char* name, double value, double least) const;
   uint64_t unwrap();
   Tensor* allocate(size_t count);
   Tensor& take(const char* name, uint64_t handle, bool required, bool written);

@@ -1,21 +1,60 @@
 #include "launch/fp8.h"
 
-#include "binding/call.h"
+#include "binding/steps.h"
 
 namespace llm_kernels::binding {
 namespace {
 
+Fp8Tensors check_outputs(const Tensor& out, const Tensor& input, const Tensor& scale,
+                         int64_t columns) {
+  out.expect_dtype({Dtype::float8_e4m3fn, Dtype::float8_e4m3fnuz});
+  out.expect_matrix(input.size(0), columns);
+  scale.expect_dtype(Dtype::float32);
+  const Fp8 format = out.dtype() == Dtype::float8_e4m3fn ? Fp8::e4m3fn : Fp8::e4m3fnuz;
+  return {out.matrix(), input.matrix(), input.size(0), columns, input.float_type(), format};
+}
+
 Fp8Tensors check_tensors(const Tensor& out, const Tensor& input, const Tensor& scale) {
+  check_fp8_input(input);
+  return check_outputs(out, input, scale, input.size(1));
+}
+
+}  // namespace
+
+void check_fp8_input(const Tensor& input) {
   input.expect_float();
   input.expect_dims(2, 2, "[tokens, hidden]");
   input.expect_rows();
-  const int64_t rows = input.size(0), columns = input.size(1);
-  out.expect_dtype({Dtype::float8_e4m3fn, Dtype::float8_e4m3fnuz});
-  out.expect_matrix(rows, columns);
-  scale.expect_dtype(Dtype::float32);
-  const Fp8 format = out.dtype() == Dtype::float8_e4m3fn ? Fp8::e4m3fn : Fp8::e4m3fnuz;
-  return {out.matrix(), input.matrix(), rows, columns, input.float_type(), format};
 }
+
+Fp8PerTokenArgs check_per_token(const Tensor& out, const Tensor& scale, const Tensor& input,
+                                const Tensor& scale_ub) {
+  const Fp8Tensors tensors = check_tensors(out, input, scale);
+  if (scale.dim() == 1) {
+    scale.expect_shape({tensors.rows});
+  } else {
+    scale.expect_shape({tensors.rows, 1});
+  }
+  if (scale_ub) {
+    scale_ub.expect_dtype(Dtype::float32);
+    scale_ub.expect_one_element();
+  }
+  return {tensors, scale.strided<float>(), scale_ub.data<const float>()};
+}
+
+Fp8PerGroupArgs PerGroup::check(const Call& call, int64_t columns) const {
+  call.expect_range("group_size", group_size, 1, INT32_MAX);
+  if (columns % group_size != 0) {
+    refuse(call.op, "group_size", {"divide the ", columns, " columns to quantise"}, {group_size});
+  }
+  const Fp8Tensors tensors = check_outputs(out, input, scales, columns);
+  scales.expect_shape({tensors.rows, columns / group_size});
+  call.expect_finite("eps", eps, 1e-30);
+  return {tensors,    scales.data<float>(),    scales.stride(0), scales.stride(1),
+          group_size, static_cast<float>(eps), power_of_two};
+}
+
+namespace {
 
 void fp8_quant_static(Call& call) {
   const Tensor& out = call.output("out");
@@ -63,25 +102,29 @@ void fp8_quant_per_token(Call& call) {
   const Tensor& scale_ub = call.optional_input("scale_ub");
 
   call.check_devices();
-  const Fp8Tensors tensors = check_tensors(out, input, scale);
-  if (scale.dim() == 1) {
-    scale.expect_shape({tensors.rows});
-  } else {
-    scale.expect_shape({tensors.rows, 1});
-  }
-  if (scale_ub) {
-    scale_ub.expect_dtype(Dtype::float32);
-    scale_ub.expect_one_element();
-  }
+  const Fp8PerTokenArgs args = check_per_token(out, scale, input, scale_ub);
   call.check_overlaps();
 
   if (scale.empty()) return;
-  call.run(Fp8PerTokenArgs{tensors, scale.strided<float>(), scale_ub.data<const float>()});
+  call.run(args);
+}
+
+void per_group_fp8_quant(Call& call) {
+  const PerGroup quant(call);
+
+  call.check_devices();
+  check_fp8_input(quant.input);
+  const Fp8PerGroupArgs args = quant.check(call, quant.input.size(1));
+  call.check_overlaps();
+
+  if (quant.out.empty()) return;
+  call.run(args);
 }
 
 const Implementation<fp8_quant_static> kStatic("fp8_quant_static", "scaled_fp8_quant");
 const Implementation<fp8_quant_per_tensor> kPerTensor("fp8_quant_per_tensor", "scaled_fp8_quant");
 const Implementation<fp8_quant_per_token> kPerToken("fp8_quant_per_token", "scaled_fp8_quant");
+const Implementation<per_group_fp8_quant> kPerGroup("per_group_fp8_quant");
 
 }  // namespace
 }  // namespace llm_kernels::binding

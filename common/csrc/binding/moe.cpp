@@ -1,81 +1,11 @@
 #include "launch/moe.h"
 
 #include <algorithm>
-#include <cfloat>
-#include <cstdio>
 
-#include "binding/call.h"
+#include "binding/steps.h"
 
 namespace llm_kernels::binding {
 namespace {
-
-// uint32 is taken for int32, so that all ones means -1.
-void expect_expert_ids(const Tensor& ids) {
-  ids.expect_dtype({Dtype::int32, Dtype::int64, Dtype::uint32});
-}
-
-void topk_softmax(Call& call) {
-  const Tensor& weights = call.output("weights");
-  const Tensor& ids = call.output("ids");
-  const Tensor& logits = call.input("logits");
-  const bool renormalize = call.flag();
-  const Tensor& bias = call.optional_input("bias");
-  const Tensor& source_rows = call.optional_output("source_rows");
-  const Tensor& is_padding = call.optional_input("is_padding");
-  const Tensor& logit_bias = call.optional_input("logit_bias");
-  const double soft_cap = call.number();
-
-  call.check_devices();
-  logits.expect_float();
-  logits.expect_dims(2, 2, "[tokens, experts]");
-  const int64_t tokens = logits.size(0), experts = logits.size(1);
-  logits.expect_count(experts, 1, kMaxExperts, "experts");
-  logits.expect_rows();
-  weights.expect_dtype(Dtype::float32);
-  weights.expect_dims(2, 2, "[tokens, k]");
-  const int64_t k = weights.size(1);
-  call.expect_range("k", k, 1, experts);
-  weights.expect_matrix(tokens, k);
-  expect_expert_ids(ids);
-  ids.expect_shape({tokens, k});
-  for (const Tensor* per_expert : {&bias, &logit_bias}) {
-    if (!*per_expert) continue;
-    per_expert->expect_dtype(Dtype::float32);
-    per_expert->expect_shape({experts});
-  }
-  if (source_rows) {
-    source_rows.expect_dtype(Dtype::int32);
-    source_rows.expect_matrix(tokens, k);
-    source_rows.expect_count(source_rows.numel(), 0, INT32_MAX, "elements");
-  }
-  if (is_padding) {
-    is_padding.expect_dtype(Dtype::boolean);
-    is_padding.expect_shape({tokens});
-  }
-  if (!(soft_cap >= 0 && soft_cap <= FLT_MAX)) {
-    char got[32];
-    std::snprintf(got, sizeof got, "%g", soft_cap);
-    refuse(call.op, "soft_cap", {"be finite and not negative"}, {got});
-  }
-  call.check_overlaps();
-
-  if (tokens == 0) return;
-  TopkSoftmaxArgs args{};
-  args.weights = weights.matrix();
-  args.ids = ids.index_table();
-  args.logits = logits.matrix();
-  args.tokens = tokens;
-  args.experts = static_cast<int32_t>(experts);
-  args.k = static_cast<int32_t>(k);
-  args.type = logits.float_type();
-  args.renormalize = renormalize;
-  args.bias = bias.strided<const float>();
-  args.soft_cap = static_cast<float>(soft_cap);
-  args.logit_bias = logit_bias.strided<const float>();
-  args.is_padding = is_padding.strided<const uint8_t>();
-  args.source_rows = source_rows.matrix();
-  call.run(args);
-}
 
 void check_list(const Tensor& output, int64_t least) {
   output.expect_dtype(Dtype::int32);
@@ -84,18 +14,12 @@ void check_list(const Tensor& output, int64_t least) {
   output.expect_rows();
 }
 
-void moe_align_block_size(Call& call) {
-  const Tensor& sorted_ids = call.output("sorted_ids");
-  const Tensor& block_experts = call.output("block_experts");
-  const Tensor& padded_count = call.output("padded_count");
-  const Tensor& topk_ids = call.input("topk_ids");
-  const int64_t experts = call.integer();
-  const int64_t block_size = call.integer();
-  const Tensor& expert_map = call.optional_input("expert_map");
-  const bool keep_unrouted = call.flag();
+}  // namespace
 
-  call.check_devices();
-  expect_expert_ids(topk_ids);
+MoeAlignArgs check_align(const Call& call, const Aligned& out, const Tensor& topk_ids,
+                         int64_t experts, int64_t block_size, const Tensor& expert_map,
+                         bool keep_unrouted) {
+  topk_ids.expect_expert_ids();
   topk_ids.expect_dims(1, 2, "[tokens, k] or [tokens]");
   call.expect_range("num_experts", experts, 1, kMaxExperts);
   call.expect_range("block_size", block_size, 1, INT32_MAX);
@@ -106,36 +30,48 @@ void moe_align_block_size(Call& call) {
     topk_ids.refuse({"fit ", int64_t{INT32_MAX}, " slots when padded"},
                     {n, " ids in blocks of ", block_size});
   }
-  check_list(sorted_ids, blocks * block_size);
-  check_list(block_experts, blocks);
-  padded_count.expect_dtype(Dtype::int32);
-  padded_count.expect_shape({1});
+  check_list(out.sorted_ids, blocks * block_size);
+  check_list(out.block_experts, blocks);
+  out.padded_count.expect_dtype(Dtype::int32);
+  out.padded_count.expect_shape({1});
   if (expert_map) {
     if (keep_unrouted) expert_map.refuse({"be None with keep_unrouted"}, {"a tensor"});
     expert_map.expect_index();
     expert_map.expect_shape({experts});
   }
-  call.check_overlaps();
 
-  if (n == 0) {
-    sorted_ids.fill(0);
-    block_experts.fill(-1);
-    padded_count.fill(0);
-    return;
-  }
   MoeAlignArgs args{};
-  args.sorted_ids = sorted_ids.data<int32_t>();
-  args.block_experts = block_experts.data<int32_t>();
-  args.padded_count = padded_count.data<int32_t>();
-  args.sorted_size = static_cast<int32_t>(sorted_ids.numel());
-  args.block_experts_size = static_cast<int32_t>(block_experts.numel());
+  args.sorted_ids = out.sorted_ids.data<int32_t>();
+  args.block_experts = out.block_experts.data<int32_t>();
+  args.padded_count = out.padded_count.data<int32_t>();
+  args.sorted_size = static_cast<int32_t>(out.sorted_ids.numel());
+  args.block_experts_size = static_cast<int32_t>(out.block_experts.numel());
   args.topk_ids = topk_ids.index_table();
   args.k = static_cast<int32_t>(topk_ids.size(-1));
-  args.tokens = static_cast<int32_t>(n / args.k);
+  args.tokens = static_cast<int32_t>(topk_ids.dim() == 2 ? topk_ids.size(0) : 1);
   args.experts = static_cast<int32_t>(experts);
   args.block_size = static_cast<int32_t>(block_size);
   args.expert_map = expert_map.indices();
   args.keep_unrouted = keep_unrouted;
+  return args;
+}
+
+namespace {
+
+void moe_align_block_size(Call& call) {
+  const Aligned out(call);
+  const Tensor& topk_ids = call.input("topk_ids");
+  const int64_t experts = call.integer();
+  const int64_t block_size = call.integer();
+  const Tensor& expert_map = call.optional_input("expert_map");
+  const bool keep_unrouted = call.flag();
+
+  call.check_devices();
+  const MoeAlignArgs args =
+      check_align(call, out, topk_ids, experts, block_size, expert_map, keep_unrouted);
+  call.check_overlaps();
+
+  if (topk_ids.empty()) return out.fill_for_no_ids();
   call.run(args);
 }
 
@@ -153,7 +89,7 @@ void moe_sum(Call& call) {
   out.expect_dtype_of(input);
   out.expect_matrix(tokens, hidden);
   if (topk_ids) {
-    expect_expert_ids(topk_ids);
+    topk_ids.expect_expert_ids();
     topk_ids.expect_shape({tokens, k});
   }
   if (expert_map) {
@@ -182,7 +118,6 @@ void moe_sum(Call& call) {
   call.run(args);
 }
 
-const Implementation<topk_softmax> kTopk("topk_softmax");
 const Implementation<moe_align_block_size> kAlign("moe_align_block_size");
 const Implementation<moe_sum> kSum("moe_sum");
 

@@ -32,6 +32,14 @@ struct Footprint {
   }
 };
 
+inline bool operator==(const Footprint& a, const Footprint& b) {
+  bool same = a.start == b.start && a.item_size == b.item_size && a.count == b.count;
+  for (int i = 0; same && i < a.count; ++i) {
+    same = a.steps[i].size == b.steps[i].size && a.steps[i].stride == b.steps[i].stride;
+  }
+  return same;
+}
+
 // False if each stride steps over all that the smaller strides reach.
 inline bool may_overlap_itself(const Footprint& footprint) {
   for (int i = 0; i < footprint.count; ++i) {

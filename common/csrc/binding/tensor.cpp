@@ -157,6 +157,17 @@ void Tensor::expect_shape(std::initializer_list<int64_t> sizes) const {
   refuse_shape({"have shape ", Numbers{sizes.begin(), sizes.size()}});
 }
 
+void Tensor::expect_rows_like(const Tensor& other, int64_t width) const {
+  expect_dtype_of(other);
+  if (dim_ != other.dim_ || size(-1) != width ||
+      !std::equal(sizes_, sizes_ + dim_ - 1, other.sizes_)) {
+    std::vector<int64_t> sizes(other.sizes_, other.sizes_ + other.dim_);
+    sizes.back() = width;
+    refuse_shape({"have shape ", Numbers{sizes.data(), sizes.size()}});
+  }
+  expect_rows();
+}
+
 void Tensor::expect_count(int64_t count, int64_t low, int64_t high, const char* noun) const {
   if (count < low || count > high) refuse_shape({"have from ", low, " to ", high, " ", noun});
 }

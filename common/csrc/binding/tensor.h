@@ -58,6 +58,8 @@ class Tensor {
   void expect_dtype(Dtype dtype) const { expect_dtype({dtype, dtype}); }
   void expect_float() const { expect_dtype({Dtype::float16, Dtype::bfloat16, Dtype::float32}); }
   void expect_index() const { expect_dtype({Dtype::int32, Dtype::int64}); }
+  // uint32 is taken for int32, so that all ones means -1.
+  void expect_expert_ids() const { expect_dtype({Dtype::int32, Dtype::int64, Dtype::uint32}); }
   void expect_dtype_of(const Tensor& other) const;
 
   void expect_dims(int64_t least, int64_t most, const char* pattern) const {
@@ -71,6 +73,15 @@ class Tensor {
     expect_shape({rows, columns});
     expect_rows();
   }
+  void expect_float_rows() const {
+    expect_float();
+    expect_dims(1, 4, "[..., hidden] of 1 to 4 dimensions");
+    expect_rows();
+  }
+  void expect_rows_like(const Tensor& other, int64_t width) const;  // in dtype and outer sizes
+
+  // Says that this output may be `input`, element for element.
+  void may_be(const Tensor& input) { may_be_ = &input; }
 
   // Says that the op touches only these columns, so that the others may overlap anything.
   void use_columns(int64_t first, int64_t count) {
@@ -133,6 +144,7 @@ class Tensor {
   Dtype dtype_;
 
   int64_t first_column_, columns_;  // the latter is -1 for all
+  const Tensor* may_be_;
   Footprint footprint_;
   bool touched_;
 };

@@ -4,15 +4,10 @@ Importing this package defines every op in the `llm_kernels` namespace of torch'
 what tracing needs. Backends add the implementations.
 """
 
-from . import _awq, _fp8, _lora, _rotary, moe
+from . import _activation, _awq, _fp8, _fusions, _lora, _norm, _rotary, _routing, moe  # noqa: F401
 from ._backend import SPEC_VERSION, Backend
-from ._op import Op
+from ._op import OPS, Fusion, Op
 
-__all__ = ["OPS", "SPEC_VERSION", "Backend", "Op", "__version__"]
+__all__ = ["OPS", "SPEC_VERSION", "Backend", "Fusion", "Op", "__version__"]
 
 __version__ = "1.0.0"
-
-OPS: dict[str, Op] = {
-    op.name: op for family in (_fp8, _awq, _rotary, moe, _lora) for op in family._OPS
-}
-"""Every op, by its registered name."""

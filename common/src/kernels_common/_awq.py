@@ -38,11 +38,9 @@ def _reference(out: Tensor, qweight: Tensor, scales: Tensor, zeros: Tensor) -> N
     out.copy_((steps * scales.float()[:, None]).flatten(0, 1))
 
 
-_OPS = (
-    Op(
-        "awq_dequantize",
-        "Tensor(a!) out, Tensor qweight, Tensor scales, Tensor zeros",
-        check=_check,
-        reference=_reference,
-    ),
+Op(
+    "awq_dequantize",
+    "Tensor(a!) out, Tensor qweight, Tensor scales, Tensor zeros",
+    check=_check,
+    reference=_reference,
 )

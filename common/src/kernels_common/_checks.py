@@ -13,7 +13,9 @@ import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
+EXPERT_IDS = (*INDICES, torch.uint32)
 INT32_MAX = 2**31 - 1
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def refuse(op: str, name: str, expectation: str, got: object) -> NoReturn:
@@ -46,6 +48,13 @@ def expect_range(op: str, name: str, value: int, low: int, high: int) -> None:
         refuse(op, name, f"be from {low} to {high}", value)
 
 
+def expect_finite(op: str, name: str, value: float, least: float) -> None:
+    """A number is finite in fp32, and at least `least`."""
+    if not least <= value <= _FLOAT32_MAX:
+        bound = f"at least {least:g}" if least else "not negative"
+        refuse(op, name, f"be finite and {bound}", f"{value:g}")
+
+
 def _listed(numbers: Iterable[int]) -> str:
     return f"[{', '.join(map(str, numbers))}]"
 
@@ -57,7 +66,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
 class Arg:
     """A tensor argument that can say what is wrong with it."""
 
-    __slots__ = ("name", "op", "shape", "tensor", "used", "written")
+    __slots__ = ("may_be", "name", "op", "shape", "tensor", "used", "written")
 
     def __init__(self, op: str, name: str, tensor: torch.Tensor, written: bool) -> None:
         if not isinstance(tensor, torch.Tensor):
@@ -69,6 +78,7 @@ class Arg:
         self.op, self.name, self.tensor, self.written = op, name, tensor, written
         self.shape: Sequence[int] = tensor.shape
         self.used: slice | None = None  # the columns that the op touches, if not all
+        self.may_be: Arg | None = None  # an input that this output may be, element for element
 
     def refuse(self, expectation: str, got: object) -> NoReturn:
         refuse(self.op, self.name, expectation, got)
@@ -119,6 +129,17 @@ class Arg:
 
     def expect_matrix(self, rows: int, columns: int) -> None:
         self.expect_shape(rows, columns)
+        self.expect_rows()
+
+    def expect_float_rows(self) -> None:
+        self.expect_dtype(*FLOATS)
+        self.expect_dims(1, 4, "[..., hidden] of 1 to 4 dimensions")
+        self.expect_rows()
+
+    def expect_rows_like(self, other: "Arg", width: int) -> None:
+        """It has the dtype and the outer sizes of `other`."""
+        self.expect_dtype_of(other)
+        self.expect_shape(*other.shape[:-1], width)
         self.expect_rows()
 
     def expect_entries(self, low: int, high: int | None) -> None:

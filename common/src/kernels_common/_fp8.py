@@ -1,24 +1,36 @@
-"""Quantisation to fp8, with a static, a per-tensor or a per-token scale."""
+"""Quantisation to fp8, with a static scale or one per tensor, token or group."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._checks import FLOATS, Arg, divides, holds
+from ._checks import FLOATS, INT32_MAX, Arg, divides, expect_finite, expect_range, holds, refuse
 from ._op import Op
 
 # e4m3fnuz reaches 240, but engines clamp it at 224, which has the bits of e4m3fn's 448.
 _MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
 
+# The least eps whose scale, and that scale's reciprocal, are normal numbers with room to spare.
+_LEAST_EPS = 1e-30
 
-def _check_tensors(out: Arg, input: Arg, scale: Arg) -> None:
+
+def check_input(input: Arg) -> None:
     input.expect_dtype(*FLOATS)
     input.expect_dims(2, 2, "[tokens, hidden]")
     input.expect_rows()
+
+
+def _check_outputs(out: Arg, scale: Arg, rows: int, columns: int) -> None:
     out.expect_dtype(*_MAX)
-    out.expect_matrix(*input.shape)
+    out.expect_matrix(rows, columns)
     scale.expect_dtype(torch.float32)
+
+
+def _check_tensors(out: Arg, input: Arg, scale: Arg) -> None:
+    check_input(input)
+    _check_outputs(out, scale, *input.shape)
 
 
 def _check_static(out: Arg, input: Arg, scale: Arg) -> None:
@@ -37,7 +49,7 @@ def _check_per_tensor(out: Arg, scale: Arg, input: Arg) -> None:
     scale.expect_one_element()
 
 
-def _check_per_token(out: Arg, scale: Arg, input: Arg, scale_ub: Arg | None) -> None:
+def check_per_token(out: Arg, scale: Arg, input: Arg, scale_ub: Arg | None) -> None:
     _check_tensors(out, input, scale)
     if len(scale.shape) == 1:
         scale.expect_shape(input.shape[0])
@@ -46,6 +58,23 @@ def _check_per_token(out: Arg, scale: Arg, input: Arg, scale_ub: Arg | None) -> 
     if scale_ub:
         scale_ub.expect_dtype(torch.float32)
         scale_ub.expect_one_element()
+
+
+def check_groups(
+    out: Arg, scales: Arg, rows: int, columns: int, group_size: int, eps: float, power_of_two: bool
+) -> None:
+    expect_range(out.op, "group_size", group_size, 1, INT32_MAX)
+    if not holds(columns % group_size == 0):
+        refuse(out.op, "group_size", f"divide the {columns} columns to quantise", group_size)
+    _check_outputs(out, scales, rows, columns)
+    scales.expect_shape(rows, columns // group_size)
+    expect_finite(out.op, "eps", eps, _LEAST_EPS)
+
+
+def _check_per_group(out: Arg, scales: Arg, input: Arg, *options: Any) -> None:
+    check_input(input)
+    rows, columns = input.shape
+    check_groups(out, scales, rows, columns, *options)
 
 
 def _store(out: Tensor, scaled: Tensor) -> None:
@@ -91,26 +120,41 @@ def _per_token(out: Tensor, scale: Tensor, input: Tensor, scale_ub: Tensor | Non
     _store(out, input.float() / found)
 
 
-_OPS = (
-    Op(
-        "fp8_quant_static",
-        "Tensor(a!) out, Tensor input, Tensor scale",
-        public_name="scaled_fp8_quant",
-        check=_check_static,
-        reference=_static,
-    ),
-    Op(
-        "fp8_quant_per_tensor",
-        "Tensor(a!) out, Tensor(b!) scale, Tensor input",
-        public_name="scaled_fp8_quant",
-        check=_check_per_tensor,
-        reference=_per_tensor,
-    ),
-    Op(
-        "fp8_quant_per_token",
-        "Tensor(a!) out, Tensor(b!) scale, Tensor input, Tensor? scale_ub",
-        public_name="scaled_fp8_quant",
-        check=_check_per_token,
-        reference=_per_token,
-    ),
+def _per_group(
+    out: Tensor, scales: Tensor, input: Tensor, group_size: int, eps: float, power_of_two: bool
+) -> None:
+    groups = input.reshape(scales.numel(), group_size)
+    found = _scale_for(_row_amax(groups).clamp_(min=eps), out)
+    if power_of_two:  # any fraction bit carries into the exponent; log2 would round
+        found = ((found.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    scales.copy_(found.view(scales.shape))
+    _store(out, (groups.float() * found.reciprocal()).reshape(out.shape))
+
+
+Op(
+    "fp8_quant_static",
+    "Tensor(a!) out, Tensor input, Tensor scale",
+    public_name="scaled_fp8_quant",
+    check=_check_static,
+    reference=_static,
+)
+Op(
+    "fp8_quant_per_tensor",
+    "Tensor(a!) out, Tensor(b!) scale, Tensor input",
+    public_name="scaled_fp8_quant",
+    check=_check_per_tensor,
+    reference=_per_tensor,
+)
+PER_TOKEN = Op(
+    "fp8_quant_per_token",
+    "Tensor(a!) out, Tensor(b!) scale, Tensor input, Tensor? scale_ub",
+    public_name="scaled_fp8_quant",
+    check=check_per_token,
+    reference=_per_token,
+)
+GROUP_PARAMETERS = (
+    "Tensor(a!) out, Tensor(b!) scales, Tensor input, int group_size, float eps, bool power_of_two"
+)
+PER_GROUP = Op(
+    "per_group_fp8_quant", GROUP_PARAMETERS, check=_check_per_group, reference=_per_group
 )

@@ -228,15 +228,13 @@ def _both(
     )
 
 
-_OPS = (
-    *_both("shrink", "float scale", _check_shrink, _shrink),
-    *_both("expand", "int offset, bool accumulate", _check_expand, _expand),
-    Op(
-        "add_lora",
-        "Tensor(a!) out, Tensor input, Tensor[] a, Tensor[] b, Tensor indices, "
-        "Tensor? seq_lens, float scale, int offset",
-        check=_check_add,
-        check_indices=_check_add_indices,
-        reference=_add,
-    ),
+(*_both("shrink", "float scale", _check_shrink, _shrink),)
+(*_both("expand", "int offset, bool accumulate", _check_expand, _expand),)
+Op(
+    "add_lora",
+    "Tensor(a!) out, Tensor input, Tensor[] a, Tensor[] b, Tensor indices, "
+    "Tensor? seq_lens, float scale, int offset",
+    check=_check_add,
+    check_indices=_check_add_indices,
+    reference=_add,
 )

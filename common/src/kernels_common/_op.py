@@ -1,6 +1,7 @@
 """One op of the spec: its registration, and the checks that every op shares."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,12 @@ from ._overlap import Footprint, may_overlap, may_overlap_itself
 
 _NAMESPACE = "llm_kernels"
 _LIBRARY = torch.library.Library(_NAMESPACE, "DEF")
+
+OPS: dict[str, "Op"] = {}
+"""Every op, by its registered name."""
+
+# Runs one step of a fusion, given the op and its arguments.
+Run = Callable[..., None]
 
 
 class Op:
@@ -50,6 +57,7 @@ class Op:
         self._parameters = [(a.name, str(a.type), a.is_write) for a in arguments]
         self._defaults = tuple(a.default_value for a in arguments)
         self._required = sum(not a.has_default_value() for a in arguments)
+        OPS[name] = self
 
     def __repr__(self) -> str:
         return f"Op({self.schema})"
@@ -97,8 +105,41 @@ class Op:
         return named
 
 
+class Fusion(Op):
+    """An op that gives the same bits as a sequence of others.
+
+    A backend need not implement it: llm-kernels then calls `unfused`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parameters: str,
+        *,
+        check: Callable[..., None],
+        steps: Callable[..., None],
+        check_indices: Callable[..., None] | None = None,
+    ) -> None:
+        """`steps` gets a `Run` and every argument. `check` refuses all that a step would."""
+        reference = partial(steps, Op.reference)
+        super().__init__(
+            name, parameters, check=check, reference=reference, check_indices=check_indices
+        )
+        self._steps = steps
+
+    def unfused(self, *args: Any) -> None:
+        """Run `check`, then each step on the backend of the tensors' device."""
+        self.check(*args)
+        with torch.no_grad():
+            self._steps(_dispatch, *self._completed(args))
+
+
+def _dispatch(op: Op, *args: Any) -> None:
+    op.overload(*args)
+
+
 def _check_devices(args: list[Arg]) -> None:
-    first_input = next(arg for arg in args if not arg.written)
+    first_input = next((arg for arg in args if not arg.written), args[0])
     device = first_input.tensor.device
     for arg in args:
         if arg.tensor.device != device:
@@ -118,5 +159,7 @@ def _check_overlaps(args: list[Arg]) -> None:
         if may_overlap_itself(footprint):
             output.refuse_strides("not overlap itself")
         for other, others_footprint in footprints:
-            if other is not output and may_overlap(footprint, others_footprint):
+            if other is output or (other is output.may_be and footprint == others_footprint):
+                continue
+            if may_overlap(footprint, others_footprint):
                 output.refuse(f"not overlap {other.name}", "tensors that may share memory")

@@ -83,13 +83,11 @@ def _reference(
             half.copy_(torch.where(known, turned.to(half.dtype), half))
 
 
-_OPS = (
-    Op(
-        "rotary_embedding",
-        "Tensor positions, Tensor(a!) query, Tensor(b!)? key, int head_size, "
-        "Tensor cos_sin_cache, bool is_neox, int offset, bool inverse",
-        check=_check,
-        check_indices=_check_indices,
-        reference=_reference,
-    ),
+Op(
+    "rotary_embedding",
+    "Tensor positions, Tensor(a!) query, Tensor(b!)? key, int head_size, "
+    "Tensor cos_sin_cache, bool is_neox, int offset, bool inverse",
+    check=_check,
+    check_indices=_check_indices,
+    reference=_reference,
 )

@@ -1,19 +1,26 @@
-"""Mixture of experts: routing, grouping tokens by expert, and summing the experts' results."""
+"""Mixture of experts: grouping tokens by expert, and summing the experts' results."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._checks import FLOATS, INDICES, INT32_MAX, Arg, expect_range, holds, refuse, signed
+from ._checks import (
+    EXPERT_IDS,
+    FLOATS,
+    INDICES,
+    INT32_MAX,
+    Arg,
+    expect_range,
+    holds,
+    refuse,
+    signed,
+)
 from ._op import Op
 
 __all__ = ["aligned_size"]
 
 _ALIGN = "moe_align_block_size"
-_EXPERT_IDS = (*INDICES, torch.uint32)
-_FLOAT32_MAX = torch.finfo(torch.float32).max
 _MAX_EXPERTS = 4096
 
 
@@ -23,87 +30,21 @@ def aligned_size(n: int, buckets: int, block_size: int) -> int:
     `n` may be symbolic. Raises RuntimeError as `moe_align_block_size` does if there is no bucket,
     `block_size` is out of range or the result is past int32, so that nothing is allocated in vain.
     """
+    return _aligned_size(_ALIGN, "topk_ids", n, buckets, block_size)
+
+
+def _aligned_size(op: str, name: str, n: int, buckets: int, block_size: int) -> int:
     if not (buckets >= 1 and 1 <= block_size <= INT32_MAX):
         if buckets < 1:
-            expect_range(_ALIGN, "num_experts", buckets, 1, _MAX_EXPERTS)
-        expect_range(_ALIGN, "block_size", block_size, 1, INT32_MAX)
+            expect_range(op, "num_experts", buckets, 1, _MAX_EXPERTS)
+        expect_range(op, "block_size", block_size, 1, INT32_MAX)
     # A bucket's first id opens a block, and after that it takes `block_size` ids to open another.
     used = min(n, buckets) if type(n) is int else torch.sym_min(n, buckets)
     size = block_size * (used + (n - used) // block_size)
     if not holds(size <= INT32_MAX):
         expectation = f"fit {INT32_MAX} slots when padded"
-        refuse(_ALIGN, "topk_ids", expectation, f"{n} ids in blocks of {block_size}")
+        refuse(op, name, expectation, f"{n} ids in blocks of {block_size}")
     return size
-
-
-def _check_topk(
-    weights: Arg,
-    ids: Arg,
-    logits: Arg,
-    renormalize: bool,
-    bias: Arg | None,
-    source_rows: Arg | None,
-    is_padding: Arg | None,
-    logit_bias: Arg | None,
-    soft_cap: float,
-) -> None:
-    logits.expect_dtype(*FLOATS)
-    logits.expect_dims(2, 2, "[tokens, experts]")
-    tokens, experts = logits.shape
-    logits.expect_count(experts, 1, _MAX_EXPERTS, "experts")
-    logits.expect_rows()
-    weights.expect_dtype(torch.float32)
-    weights.expect_dims(2, 2, "[tokens, k]")
-    k = weights.shape[1]
-    expect_range(logits.op, "k", k, 1, experts)
-    weights.expect_matrix(tokens, k)
-    ids.expect_dtype(*_EXPERT_IDS)
-    ids.expect_shape(tokens, k)
-    for per_expert in (bias, logit_bias):
-        if per_expert:
-            per_expert.expect_dtype(torch.float32)
-            per_expert.expect_shape(experts)
-    if source_rows:
-        source_rows.expect_dtype(torch.int32)
-        source_rows.expect_matrix(tokens, k)
-        source_rows.expect_count(tokens * k, 0, INT32_MAX, "elements")
-    if is_padding:
-        is_padding.expect_dtype(torch.bool)
-        is_padding.expect_shape(tokens)
-    if not 0 <= soft_cap <= _FLOAT32_MAX:
-        refuse(logits.op, "soft_cap", "be finite and not negative", f"{soft_cap:g}")
-
-
-def _topk(
-    weights: Tensor,
-    ids: Tensor,
-    logits: Tensor,
-    renormalize: bool,
-    bias: Tensor | None,
-    source_rows: Tensor | None,
-    is_padding: Tensor | None,
-    logit_bias: Tensor | None,
-    soft_cap: float,
-) -> None:
-    tokens, k = weights.shape
-    logits = logits.float()
-    if soft_cap:
-        logits = soft_cap * torch.tanh(logits / soft_cap)
-    if logit_bias is not None:
-        logits = logits + logit_bias
-    # A softmax that is not finite is NaN throughout its row.
-    scores = probabilities = logits.softmax(1).nan_to_num_(nan=0.0)
-    if bias is not None:
-        scores = (scores + bias).nan_to_num_(nan=-math.inf, posinf=math.inf, neginf=-math.inf)
-    best = scores.argsort(dim=1, descending=True, stable=True)[:, :k]  # topk breaks ties at will
-    chosen = probabilities.gather(1, best)
-    if renormalize:
-        total = chosen.sum(1, keepdim=True)
-        chosen *= torch.where(total > 0, total.reciprocal(), 1.0)
-    weights.copy_(chosen)
-    signed(ids).copy_(best if is_padding is None else best.masked_fill(is_padding[:, None], -1))
-    if source_rows is not None:
-        source_rows.copy_(torch.arange(k * tokens, device=ids.device).view(k, tokens).T)
 
 
 def _check_list(output: Arg, least: int) -> None:
@@ -123,10 +64,11 @@ def _check_align(
     expert_map: Arg | None,
     keep_unrouted: bool,
 ) -> None:
-    topk_ids.expect_dtype(*_EXPERT_IDS)
+    topk_ids.expect_dtype(*EXPERT_IDS)
     topk_ids.expect_dims(1, 2, "[tokens, k] or [tokens]")
-    expect_range(_ALIGN, "num_experts", num_experts, 1, _MAX_EXPERTS)
-    slots = aligned_size(topk_ids.tensor.numel(), num_experts + keep_unrouted, block_size)
+    op, n = topk_ids.op, topk_ids.tensor.numel()
+    expect_range(op, "num_experts", num_experts, 1, _MAX_EXPERTS)
+    slots = _aligned_size(op, topk_ids.name, n, num_experts + keep_unrouted, block_size)
     _check_list(sorted_ids, slots)
     _check_list(block_experts, slots // block_size)
     padded_count.expect_dtype(torch.int32)
@@ -196,7 +138,7 @@ def _check_sum(
     out.expect_dtype_of(input)
     out.expect_matrix(tokens, hidden)
     if topk_ids:
-        topk_ids.expect_dtype(*_EXPERT_IDS)
+        topk_ids.expect_dtype(*EXPERT_IDS)
         topk_ids.expect_shape(tokens, k)
     if expert_map:
         if not topk_ids:
@@ -225,29 +167,19 @@ def _sum(
     out.copy_(total if scale == 1 else total.mul_(scale))
 
 
-_OPS = (
-    Op(
-        "topk_softmax",
-        "Tensor(a!) weights, Tensor(b!) ids, Tensor logits, bool renormalize, Tensor? bias, "
-        "Tensor(c!)? source_rows=None, Tensor? is_padding=None, Tensor? logit_bias=None, "
-        "float soft_cap=0.0",
-        check=_check_topk,
-        reference=_topk,
-    ),
-    Op(
-        _ALIGN,
-        "Tensor(a!) sorted_ids, Tensor(b!) block_experts, Tensor(c!) padded_count, "
-        "Tensor topk_ids, int num_experts, int block_size, Tensor? expert_map, "
-        "bool keep_unrouted=False",
-        check=_check_align,
-        check_indices=_check_align_indices,
-        reference=_align,
-    ),
-    Op(
-        "moe_sum",
-        "Tensor(a!) out, Tensor input, float scale, Tensor? topk_ids, Tensor? expert_map",
-        check=_check_sum,
-        check_indices=_check_sum_indices,
-        reference=_sum,
-    ),
+_ALIGN_OP = Op(
+    _ALIGN,
+    "Tensor(a!) sorted_ids, Tensor(b!) block_experts, Tensor(c!) padded_count, "
+    "Tensor topk_ids, int num_experts, int block_size, Tensor? expert_map, "
+    "bool keep_unrouted=False",
+    check=_check_align,
+    check_indices=_check_align_indices,
+    reference=_align,
+)
+Op(
+    "moe_sum",
+    "Tensor(a!) out, Tensor input, float scale, Tensor? topk_ids, Tensor? expert_map",
+    check=_check_sum,
+    check_indices=_check_sum_indices,
+    reference=_sum,
 )

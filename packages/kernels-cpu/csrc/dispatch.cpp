@@ -7,10 +7,12 @@
 #include <stdexcept>
 #include <string>
 
+#include "launch/activation.h"
 #include "launch/awq.h"
 #include "launch/fp8.h"
 #include "launch/lora.h"
 #include "launch/moe.h"
+#include "launch/norm.h"
 #include "launch/rotary.h"
 
 #ifdef __x86_64__
@@ -61,9 +63,12 @@ void dispatch(const Args& args, Context& context) {
 void launch(const Fp8StaticArgs& args, Context& context) { dispatch(args, context); }
 void launch(const Fp8PerTensorArgs& args, Context& context) { dispatch(args, context); }
 void launch(const Fp8PerTokenArgs& args, Context& context) { dispatch(args, context); }
+void launch(const Fp8PerGroupArgs& args, Context& context) { dispatch(args, context); }
+void launch(const RmsNormArgs& args, Context& context) { dispatch(args, context); }
+void launch(const GatedArgs& args, Context& context) { dispatch(args, context); }
 void launch(const AwqArgs& args, Context& context) { dispatch(args, context); }
 void launch(const RotaryArgs& args, Context& context) { dispatch(args, context); }
-void launch(const TopkSoftmaxArgs& args, Context& context) { dispatch(args, context); }
+void launch(const TopkArgs& args, Context& context) { dispatch(args, context); }
 void launch(const MoeSumArgs& args, Context& context) { dispatch(args, context); }
 void launch(const ShrinkArgs& args, Context& context) { dispatch(args, context); }
 void launch(const ExpandArgs& args, Context& context) { dispatch(args, context); }

@@ -15,6 +15,15 @@ static T* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<T*>(matrix.data) + row * matrix.stride;
 }
 
+template <class T>
+static T* row_of(const Rows& rows, const Outer& outer, int64_t row) {
+  T* data = static_cast<T*>(rows.data);
+  if (outer.middle == 1) return data + row * rows.outer_stride;
+  const int64_t above = row / outer.inner;
+  return data + above / outer.middle * rows.outer_stride +
+         above % outer.middle * rows.middle_stride + row % outer.inner * rows.inner_stride;
+}
+
 static inline int64_t read_index(const void* data, int64_t offset, bool wide) {
   return wide ? static_cast<const int64_t*>(data)[offset]
               : static_cast<const int32_t*>(data)[offset];

@@ -1,4 +1,4 @@
-// Threads take tiles, or whole rows per token, where the second pass then finds the row in cache.
+// Threads take tiles, or whole rows or groups, which the second pass then finds in cache.
 #include "launch/fp8.h"
 
 #include "dispatch.h"
@@ -104,6 +104,9 @@ void quantise_narrow_blocks(const Fp8StaticArgs& args, const Tile& tile) {
   }
 }
 
+// Of a normal number: any fraction bit carries into the exponent.
+float next_power_of_two(float value) { return F32((U32(splat(value)) + 0x7fffff) & 0x7f800000)[0]; }
+
 // A maximum is the same in any order, so threads may race to raise it.
 void raise_to(float& shared, float value) {
   float seen = 0.0f;
@@ -145,6 +148,22 @@ void run(const Fp8PerTokenArgs& args, Context&) {
     const float scale = wanted > format.min_scale ? wanted : format.min_scale;
     args.scale.data[row * args.scale.stride] = scale;
     quantise(args, row, 0, args.columns, [=](F32 v, int64_t, int) { return v / scale; });
+  });
+}
+
+template <>
+void run(const Fp8PerGroupArgs& args, Context&) {
+  const int64_t size = args.group_size;
+  parallel_tiles(args.rows, args.columns / size, size, [&](const Tile& tile) {
+    for (int64_t row = tile.first_row; row < tile.end_row; ++row) {
+      for (int64_t group = tile.first_column; group < tile.first_column + tile.columns; ++group) {
+        const float amax = amax_of(args, {row, row + 1, group * size, size});
+        const float exact = (amax > args.eps ? amax : args.eps) / format_of(args).max;
+        const float scale = args.power_of_two ? next_power_of_two(exact) : exact;
+        args.scales[row * args.scale_row_stride + group * args.scale_column_stride] = scale;
+        quantise_times(args, row, group * size, size, 1.0f / scale);
+      }
+    }
   });
 }
 

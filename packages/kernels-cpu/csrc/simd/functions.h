@@ -21,6 +21,7 @@ inline Exponential split_exp(F32 x) {
   // The Taylor series to r^7, whose remainder is below 2^-27 for |r| <= ln(2) / 2.
   constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2};
   F32 series = splat(1.0f / 5040);
+#pragma GCC unroll 5
   for (const float term : kTerms) series = multiply_add(series, r, splat(term));
   return {I32(U32(rounded) - U32(splat(kRounder))), multiply_add(series, r * r, r)};
 }
@@ -31,6 +32,25 @@ inline F32 power_of_two(I32 exponent) { return F32((U32(exponent) + 127) << 23);
 inline F32 exp(F32 x) {
   const Exponential e = split_exp(max(splat(-110.0f), x));
   return (e.fraction + 1.0f) * power_of_two(e.exponent + 64) * 0x1p-64f;
+}
+
+inline F32 sigmoid(F32 x) {
+  const F32 e = exp(-abs(x));
+  return (x < 0.0f ? e : splat(1.0f)) / (1.0f + e);
+}
+
+// The tail beyond a is exp(-a^2 / 2) * t * p(t - 1 / 2) with t = 1 / (1 + a / 4), where p is a fit
+// of least relative error for a up to 15. Past that, the tail underflows.
+inline F32 normal_cdf(F32 x) {
+  constexpr float kTerms[] = {0.0171755165f, 0.0111793088f, -0.0501890716f, -0.0561634654f,
+                              0.0601920421f, 0.241613957f,  0.373047313f,   0.387136917f,
+                              0.30394829f,   0.188821284f};
+  const F32 a = abs(x), t = 4.0f / (4.0f + a), u = t - 0.5f;
+  F32 p = splat(kTerms[0]);
+#pragma GCC unroll 9
+  for (int i = 1; i < 10; ++i) p = multiply_add(p, u, splat(kTerms[i]));
+  const F32 tail = exp(-0.5f * a * a) * (t * p);
+  return x < 0.0f ? tail : 1.0f - tail;
 }
 
 inline F32 tanh(F32 x) {

@@ -1,22 +1,36 @@
-"""What runs on a device that no backend serves: an error, or the reference if the user asked."""
+"""What runs where no backend has registered a kernel.
+
+On a device that a backend serves, a fusion runs as its steps. Anything else is an error, or runs
+the reference if the user asked.
+"""
 
 import warnings
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
 
-from kernels_common import Op
+from kernels_common import Fusion, Op
 
 from . import _settings
-from ._backends import NoBackendError, explain
+from ._backends import SERVING, NoBackendError, explain
 from ._schema import LIBRARY, device_of
 
 
 def register(op: Op) -> None:
     # The dispatcher takes this kernel only where no backend has registered one.
-    kernel = _run_reference if _settings.FALLBACK else _refuse
-    LIBRARY.impl(op.name, partial(kernel, op), "CompositeExplicitAutograd")
+    kernel = partial(_run_reference if _settings.FALLBACK else _refuse, op)
+    if isinstance(op, Fusion):
+        kernel = partial(_run_steps, op, kernel)
+    LIBRARY.impl(op.name, kernel, "CompositeExplicitAutograd")
+
+
+def _run_steps(op: Fusion, unserved: Callable[..., None], *args: Any) -> None:
+    if device_of(args).type in SERVING:
+        op.unfused(*args)
+    else:
+        unserved(*args)
 
 
 def _refuse(op: Op, *args: Any) -> None:

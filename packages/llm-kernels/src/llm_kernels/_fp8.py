@@ -78,3 +78,53 @@ def scaled_fp8_quant(
     else:
         _ops.fp8_quant_static(out, input, scale)
     return out, scale
+
+
+def group_outputs(
+    op: str, input: Tensor, parts: int, group_size: int, column_major: bool, out: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The codes and scales for one of the `parts` that lie side by side in `input`."""
+    if input.dim() != 2:
+        refuse_shape(op, "input", "[tokens, hidden]", input)
+    tokens, hidden = input.shape
+    hidden //= parts
+    if out is None:
+        out = input.new_empty(tokens, hidden, dtype=codes_dtype(input))
+    groups = hidden // group_size if group_size > 0 else 0  # the op refuses a bad size
+    if column_major:
+        return out, input.new_empty_strided((tokens, groups), (1, tokens), dtype=float32)
+    return out, input.new_empty(tokens, groups, dtype=float32)
+
+
+def per_group_fp8_quant(
+    input: Tensor,
+    group_size: int = 128,
+    *,
+    eps: float = 1e-10,
+    column_major_scales: bool = False,
+    power_of_two_scales: bool = False,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Quantises to fp8, with the scale `max(amax, eps) / FMAX` for each group of columns in a row.
+
+    The formats, FMAX and NaN are as in `scaled_fp8_quant`.
+
+    Args:
+        input: `[tokens, hidden]`.
+        group_size: Divides `hidden`.
+        eps: At least 1e-30.
+        column_major_scales: Give the scales the strides `(1, tokens)`.
+        power_of_two_scales: Round each scale up to a power of two (UE8M0).
+        out: `[tokens, hidden]` for the codes, in either format.
+
+    Returns:
+        The codes, and fp32 scales `[tokens, hidden / group_size]`.
+
+    >>> codes, scales = per_group_fp8_quant(torch.tensor([[1.0, -896.0, 224.0, 1.0]]), 2)
+    >>> codes.float().tolist(), scales.tolist()
+    ([[0.5, -448.0, 448.0, 2.0]], [[2.0, 0.5]])
+    """
+    op = "per_group_fp8_quant"
+    out, scales = group_outputs(op, input, 1, group_size, column_major_scales, out)
+    _ops.per_group_fp8_quant(out, scales, input, group_size, eps, power_of_two_scales)
+    return out, scales

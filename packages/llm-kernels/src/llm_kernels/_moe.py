@@ -1,53 +1,11 @@
-"""Routing for mixtures of experts: choose experts, group tokens by expert, sum the answers."""
+"""Mixtures of experts: group tokens by expert, and sum the answers."""
 
-from torch import Tensor, float32, int32
+from torch import Tensor, int32
 
 from kernels_common.moe import aligned_size
 
 from . import _ops
-from ._errors import refuse, refuse_shape
-
-
-def topk_softmax(
-    logits: Tensor,
-    k: int,
-    *,
-    renormalize: bool = False,
-    bias: Tensor | None = None,
-    out: tuple[Tensor, Tensor] | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Takes a softmax over each row and returns its `k` best entries, best first.
-
-    A tie goes to the lowest index. A row with NaN or +inf, or all -inf, gets `k` distinct ids with
-    weight 0.
-
-    Args:
-        logits: `[tokens, experts]`, with up to 4,096 experts.
-        k: From 1 to `experts`.
-        renormalize: Scale each row's weights to sum to 1.
-        bias: fp32 `[experts]`, added to the probabilities for the choice, not for the weights.
-        out: Where to write `(weights, ids)`; these ids may also be int64 or uint32.
-
-    Returns:
-        fp32 weights and int32 expert ids, both `[tokens, k]`.
-
-    >>> topk_softmax(torch.tensor([[0.0, 3.0, 1.0, 3.0]]), 2, renormalize=True)
-    (tensor([[0.5000, 0.5000]]), tensor([[1, 3]], dtype=torch.int32))
-    """
-    if out is None:
-        if logits.dim() != 2:
-            refuse_shape("topk_softmax", "logits", "[tokens, experts]", logits)
-        tokens, experts = logits.shape
-        if not 1 <= k <= experts:
-            refuse("topk_softmax", "k", f"be from 1 to {experts}", k)
-        weights = logits.new_empty(tokens, k, dtype=float32)
-        ids = logits.new_empty(tokens, k, dtype=int32)
-    else:
-        weights, ids = out
-        if weights.dim() == 2 and weights.shape[1] != k:
-            refuse("topk_softmax", "k", f"be {weights.shape[1]}, as in out", k)
-    _ops.topk_softmax(weights, ids, logits, renormalize, bias, None, None, None, 0.0)
-    return weights, ids
+from ._errors import refuse_shape
 
 
 def moe_align_block_size(

@@ -11,11 +11,11 @@ namespace {
 // Each pick scans the row. On Zen 4 a sort costs about 24 picks of 256 experts, or 90 of 4096.
 constexpr int32_t kMaxPicks = 64;
 
-// The key of padding and of experts already picked, below that of -inf.
+// The key of padding and of experts picked or ruled out, below that of -inf.
 constexpr int32_t kTaken = INT32_MIN;
 
 // Fills `row` with the token's logits, capped and biased, and returns the largest.
-float read_logits(const TopkSoftmaxArgs& args, int64_t token, float* row) {
+float read_logits(const TopkArgs& args, int64_t token, float* row) {
   widen(row, args.logits, args.type, token, 0, args.experts);
   F32 largest = splat(-kInfinity);
   for_lanes(args.experts, [&](int64_t i, auto count) {
@@ -29,7 +29,7 @@ float read_logits(const TopkSoftmaxArgs& args, int64_t token, float* row) {
   return largest_of(largest);
 }
 
-void softmax(const TopkSoftmaxArgs& args, int64_t token, float* row) {
+void softmax(const TopkArgs& args, int64_t token, float* row) {
   const float largest = read_logits(args, token, row);
   F32 sums = {};
   for (int32_t i = 0; i < args.experts; i += kLanes) {
@@ -43,13 +43,31 @@ void softmax(const TopkSoftmaxArgs& args, int64_t token, float* row) {
   }
 }
 
-// Turns each score into an integer that sorts as the score does.
-void make_keys(const TopkSoftmaxArgs& args, const float* probabilities, int32_t* keys) {
+void score(const TopkArgs& args, int64_t token, float* row) {
+  if (args.scoring == Scoring::softmax) return softmax(args, token, row);
+  read_logits(args, token, row);
+  for_lanes(args.experts, [&](int64_t i, int count) {
+    // The padding is -inf, whose exponential would underflow, and that is slow.
+    F32 v = lane_numbers() < count ? load(row + i) : F32{};
+    if (args.scoring == Scoring::sigmoid) v = sigmoid(v);
+    store(row + i, abs(v) < kInfinity ? v : F32{});
+  });
+}
+
+// Maps the bits of a float to an integer that sorts as the float does, and back.
+template <class Bits>
+Bits flip(Bits bits) {
+  return bits ^ (bits >> 31 & INT32_MAX);
+}
+
+// NaN ranks as -inf, and -0 as 0.
+I32 key_of(F32 rank) { return flip(I32(max(rank + 0.0f, splat(-kInfinity)))); }
+
+void make_keys(const TopkArgs& args, const float* probabilities, int32_t* keys) {
   for_lanes(args.experts, [&](int64_t i, auto count) {
-    F32 score = load(probabilities + i);
-    if (args.bias.data) score = max(score + load(args.bias, i, count), splat(-kInfinity));
-    const I32 key = I32(score) ^ (I32(score) >> 31 & INT32_MAX);
-    store_bits(keys + i, lane_numbers() < int{count} ? key : I32{} + kTaken);
+    F32 rank = load(probabilities + i);
+    if (args.bias.data) rank += load(args.bias, i, count);
+    store_bits(keys + i, lane_numbers() < int{count} ? key_of(rank) : I32{} + kTaken);
   });
 }
 
@@ -69,6 +87,29 @@ int32_t pick_best(int32_t* keys, int32_t experts) {
   return expert;
 }
 
+// The key of a group's best rank, or with a bias of the sum of its best two.
+int32_t key_of_group(const int32_t* keys, int32_t size, bool biased) {
+  int32_t first = kTaken, second = kTaken;
+  for (int32_t i = 0; i < size; ++i) {
+    second = most(second, least(first, keys[i]));
+    first = most(first, keys[i]);
+  }
+  return biased ? key_of(F32(I32{} + flip(first)) + F32(I32{} + flip(second)))[0] : first;
+}
+
+void drop_worst_groups(const TopkArgs& args, int32_t* keys) {
+  const int32_t size = args.experts / args.groups;
+  int32_t groups[kMaxGroups];
+  for (int32_t g = 0; g < kMaxGroups; ++g) {
+    groups[g] = g < args.groups ? key_of_group(keys + g * size, size, args.bias.data) : kTaken;
+  }
+  for (int32_t i = 0; i < args.kept_groups; ++i) pick_best(groups, args.groups);
+  for (int32_t g = 0; g < args.groups; ++g) {
+    if (groups[g] == kTaken) continue;
+    for (int32_t i = 0; i < size; ++i) keys[g * size + i] = kTaken;
+  }
+}
+
 void write_id(const IndexTable& ids, int64_t token, int64_t slot, int32_t id) {
   const int64_t offset = token * ids.row_stride + slot * ids.column_stride;
   if (ids.wide) {
@@ -78,11 +119,12 @@ void write_id(const IndexTable& ids, int64_t token, int64_t slot, int32_t id) {
   }
 }
 
-void route(const TopkSoftmaxArgs& args, int64_t token) {
+void route(const TopkArgs& args, int64_t token) {
   float probabilities[kMaxExperts];
   int32_t keys[kMaxExperts], chosen[kMaxExperts];
-  softmax(args, token, probabilities);
+  score(args, token, probabilities);
   make_keys(args, probabilities, keys);
+  if (args.kept_groups < args.groups) drop_worst_groups(args, keys);
   if (args.k > kMaxPicks) {
     rank_by_sorting(keys, args.experts, args.k, chosen);
   } else {
@@ -91,10 +133,11 @@ void route(const TopkSoftmaxArgs& args, int64_t token) {
 
   float sum = 0.0f;
   for (int32_t slot = 0; slot < args.k; ++slot) sum += probabilities[chosen[slot]];
-  const float factor = args.renormalize && sum > 0.0f ? 1.0f / sum : 1.0f;
+  // A tiny sum has no finite reciprocal.
+  const float divisor = args.renormalize && sum > 0.0f ? sum : 1.0f;
   const bool padding = args.is_padding.data && args.is_padding.data[token * args.is_padding.stride];
   for (int32_t slot = 0; slot < args.k; ++slot) {
-    row_of<float>(args.weights, token)[slot] = probabilities[chosen[slot]] * factor;
+    row_of<float>(args.weights, token)[slot] = probabilities[chosen[slot]] / divisor * args.scale;
     write_id(args.ids, token, slot, padding ? -1 : chosen[slot]);
     if (args.source_rows.data) {
       row_of<int32_t>(args.source_rows, token)[slot] =
@@ -106,7 +149,7 @@ void route(const TopkSoftmaxArgs& args, int64_t token) {
 }  // namespace
 
 template <>
-void run(const TopkSoftmaxArgs& args, Context&) {
+void run(const TopkArgs& args, Context&) {
   const int64_t cost = int64_t{args.experts + 64} * (args.k + 4) / 2;
   parallel_for(args.tokens, cost, [&](int64_t token) { route(args, token); });
 }
