@@ -41,7 +41,7 @@ def test_literal_values(rig, dtype):
         [0, 4, 1, 5, 2, 6, 3, 7],
         [15] * 8,
         [-1, 8, -7, 5, 2, 6, 3, -7],
-        [-1, 0, -7.5, 0, 0, 0, 0, -0.0],
+        [-1, 0, -7.5, 0, 0, 0, 0, 0],  # +0 under a negative scale too
     ]
     assert_same_bits(dequantise(rig, qweight, scales, zeros), rig.tensor(want, dtype))
 

@@ -48,8 +48,7 @@ def test_recorded_call(device, call):
     if op == "scaled_fp8_quant":
         assert_all_same_bits([tensor.cpu() for tensor in result], call["result"])
     elif op == "awq_dequantize":
-        # Where (q - z) * s is -0, vLLM has +0.
-        assert_same_bits(result.cpu() + 0.0, call["result"])
+        assert_same_bits(result.cpu(), call["result"])
     elif op == "moe_align_block_size":
         assert_all_same_bits(got, [in_ascending_order(*want[:2], args[2]), *want[1:]])
     elif op in TOLERANCES:

@@ -35,7 +35,8 @@ def _reference(out: Tensor, qweight: Tensor, scales: Tensor, zeros: Tensor) -> N
     if out.numel() == 0:
         return
     steps = _unpack(qweight).reshape(len(scales), -1, out.shape[1]) - _unpack(zeros)[:, None]
-    out.copy_((steps * scales.float()[:, None]).flatten(0, 1))
+    # Adding 0 turns -0 into +0, as vLLM's fused multiply-add does.
+    out.copy_((steps * scales.float()[:, None]).add_(0.0).flatten(0, 1))
 
 
 _OPS = (
