@@ -2,6 +2,9 @@
 
 import os
 
+# Idle OpenMP threads spin by default, which makes small ops crawl when the cores are shared.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 

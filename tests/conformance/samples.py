@@ -17,7 +17,7 @@ from .layouts import LARGE_BYTE
 from .lora import uneven_lengths
 
 FP8, FP32 = torch.float8_e4m3fn, torch.float32
-HIDDEN, EXPERTS, TOP_K, ADAPTERS, RANK, SEGMENTS = 256, 64, 8, 3, 16, 5
+HIDDEN, EXPERTS, TOP_K, ADAPTERS, RANK = 256, 64, 8, 3, 16
 
 
 def fp8_tensors(rig, tokens, dtype):
@@ -112,35 +112,35 @@ def ternary(rig, *shape, dtype):
     return rig.integers(-1, 2, *shape).to(dtype)
 
 
-def lora_route(rig, tokens, index_type, segmented):
-    """The lengths, or None, and the indices. Only a middle entry has no adapter."""
-    indices = rig.integers(0, ADAPTERS, SEGMENTS if segmented else tokens, dtype=index_type)
+def lora_route(rig, tokens, index_type, segments):
+    """The lengths, or None without segments, and the indices, of which a quarter are -1."""
+    indices = rig.integers(0, ADAPTERS, segments or tokens, dtype=index_type)
     indices[1:-1:4] = -1
-    lengths = uneven_lengths(rig, tokens, SEGMENTS)
-    return free(rig.tensor(lengths, index_type) if segmented else None), free(indices)
+    lengths = uneven_lengths(rig, tokens, segments)
+    return free(rig.tensor(lengths, index_type) if segments else None), free(indices)
 
 
-def shrink(rig, tokens, dtype, index_type, *, segmented):
+def shrink(rig, tokens, dtype, index_type, *, segments):
     x, a = (ternary(rig, *rows, HIDDEN, dtype=dtype) for rows in [(tokens,), (ADAPTERS, RANK)])
-    route = filter(None, lora_route(rig, tokens, index_type, segmented))
-    op = K.sgmv_shrink if segmented else K.bgmv_shrink
+    route = filter(None, lora_route(rig, tokens, index_type, segments))
+    op = K.sgmv_shrink if segments else K.bgmv_shrink
     return Call(op, x, a, rig.output(tokens, RANK, dtype=FP32), *route, 0.5)
 
 
-def expand(rig, tokens, dtype, index_type, *, segmented):
+def expand(rig, tokens, dtype, index_type, *, segments):
     low_rank = ternary(rig, tokens, RANK, dtype=FP32)
     b = ternary(rig, ADAPTERS, HIDDEN, RANK, dtype=dtype)
     out = in_place(ternary(rig, tokens, HIDDEN + 16, dtype=dtype))
-    route = filter(None, lora_route(rig, tokens, index_type, segmented))
-    return Call(K.sgmv_expand if segmented else K.bgmv_expand, low_rank, b, out, *route, offset=8)
+    route = filter(None, lora_route(rig, tokens, index_type, segments))
+    return Call(K.sgmv_expand if segments else K.bgmv_expand, low_rank, b, out, *route, offset=8)
 
 
-def add_lora(rig, tokens, dtype, index_type, *, segmented):
+def add_lora(rig, tokens, dtype, index_type, *, segments):
     shapes = [(RANK, HIDDEN - 64), (8, 64)]
     a = [ternary(rig, ADAPTERS, rank, HIDDEN, dtype=dtype) for rank, _ in shapes]
     b = [ternary(rig, ADAPTERS, width, rank, dtype=dtype) for rank, width in shapes]
     x, out = (ternary(rig, tokens, HIDDEN, dtype=dtype) for _ in range(2))
-    seq_lens, indices = lora_route(rig, tokens, index_type, segmented)
+    seq_lens, indices = lora_route(rig, tokens, index_type, segments)
     return Call(K.add_lora, in_place(out), x, a, b, indices, seq_lens=seq_lens, scale=0.5)
 
 
@@ -160,12 +160,13 @@ SAMPLES = {
     "align_mapped": functools.partial(align, mapped=True),
     "moe_sum": functools.partial(moe_sum, mapped=False),
     "moe_sum_mapped": functools.partial(moe_sum, mapped=True),
-    "bgmv_shrink": functools.partial(shrink, segmented=False),
-    "sgmv_shrink": functools.partial(shrink, segmented=True),
-    "bgmv_expand": functools.partial(expand, segmented=False),
-    "sgmv_expand": functools.partial(expand, segmented=True),
-    "add_lora": functools.partial(add_lora, segmented=False),
-    "add_lora_segments": functools.partial(add_lora, segmented=True),
+    "bgmv_shrink": functools.partial(shrink, segments=0),
+    "sgmv_shrink": functools.partial(shrink, segments=5),
+    "bgmv_expand": functools.partial(expand, segments=0),
+    "sgmv_expand": functools.partial(expand, segments=5),
+    "add_lora": functools.partial(add_lora, segments=0),
+    "add_lora_segments": functools.partial(add_lora, segments=5),
+    "add_lora_many_segments": functools.partial(add_lora, segments=200),
 }
 
 each_sample = pytest.mark.parametrize("name", SAMPLES)

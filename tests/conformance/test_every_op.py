@@ -1,5 +1,7 @@
 """What holds for every op: any layout, no tokens, any autograd mode."""
 
+import functools
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from kernels_common import OPS
 
 from .calls import Intercept
 from .cases import FLOATS, INDEX_TYPES, each_float, sweep
-from .compare import assert_agree
+from .compare import assert_agree, assert_all_same_bits
 from .layouts import AWKWARD, DENSE, PADDED
 from .samples import SAMPLES, each_sample, sample
 
@@ -69,6 +71,21 @@ def test_the_stride_of_a_single_row_does_not_matter(rig, name):
             dims = zip(tensor.shape, tensor.stride(), strict=True)
             tensor.as_strided_(tensor.shape, [stride if size == 1 else s for size, s in dims])
         assert_agree(call(tensors), rig.reference(call))
+
+
+@pytest.mark.large
+@each_sample
+def test_the_hosts_thread_count_changes_no_bit(rig, name, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    call = sample(rig, name, 1100, torch.float32)
+    for position, arg in enumerate(call.args):
+        if arg.values.dtype == torch.float32:  # the samples' own sums are exact in any order
+            call = call.with_values(position, rig.normal(*arg.values.shape))
+    runs = []
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        runs.append(call(call.tensors(rig.device)))
+        assert_all_same_bits(runs[-1], runs[0])
 
 
 @each_sample

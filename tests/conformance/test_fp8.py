@@ -173,7 +173,7 @@ def test_row_counts(rig, mode, dtype, row_counts):
 @pytest.mark.large
 @each_mode
 def test_many_rows_and_wide_rows(rig, mode):
-    for shape in [(70_001, 8), (66_000, 3), (300, 7168), (140, 18_944), (67, 32_776)]:
+    for shape in [(70_001, 8), (66_000, 3), (1100, 7168), (140, 18_944), (67, 32_776)]:
         quantise_in(mode, rig, with_peaks(rig, *shape, torch.bfloat16))
 
 

@@ -94,7 +94,7 @@ def test_widths(rig, check, segments, widths):
 def test_dtypes_on_ragged_shapes(rig, check, segments, dtype, token_counts):
     for tokens in token_counts:
         batch = random_batch(rig, tokens, 3, segments)
-        for rank, width in [(1, 1), (3, 257), (16, 520), (64, 7), (130, 200)]:
+        for rank, width in [(1, 1), (3, 257), (16, 520), (64, 7), (130, 200), (40, 264), (136, 8)]:
             check(rig, batch, dtype, rank, width)
 
 
@@ -103,12 +103,13 @@ def test_dtypes_on_ragged_shapes(rig, check, segments, dtype, token_counts):
 @each_form
 def test_model_shapes(rig, check, segments):
     shapes = [(1, 64, 4096), (32, 16, 3584), (16, 512, 1536), (256, 64, 4096), (1030, 128, 1536)]
+    shapes += [(1030, 512, 200)]
     for tokens, rank, width in [*shapes, (130, 16, 18_944), (4100, 16, 1024), (70_001, 8, 16)]:
         check(rig, random_batch(rig, tokens, 4, segments), torch.bfloat16, rank, width)
 
 
 @each_op
-@sweep("counts", [1, 2, 8, 31, 32, 33, 64, 65, 128, 255, 257, 1023, 1024, 1100], large_above=33)
+@sweep("counts", [1, 2, 8, 31, 32, 33, 65, 128, 255, 256, 257, 1024, 1100], large_above=33)
 def test_adapter_counts(rig, check, counts):
     for adapters in counts:
         for tokens, segments in [(9, None), (min(20 * adapters, 1500), None), (100, 12)]:
@@ -119,7 +120,7 @@ def test_adapter_counts(rig, check, counts):
 @sweep("counts", [0, *ladder(3000)], large_above=33)
 def test_segment_counts(rig, check, counts):
     for segments in counts:
-        for tokens in (12, 3 * segments + 40):
+        for tokens in (12, 3 * segments + 40, min(20 * segments + 1, 9000)):
             check(rig, random_batch(rig, tokens, 5, segments), half_type(rig), 16, 64)
 
 
