@@ -76,6 +76,12 @@ def awq(x, w):
     return K.awq_dequantize(words + 0x1234567, w, words)
 
 
+def add_norm(x, w):
+    out, residual = x.clone(), x.clone()
+    K.fused_add_rms_norm(out, residual, w[0], 1e-6)
+    return out
+
+
 def vllm_topk(x, w):
     weights, ids = zeros(x, 4, 2), zeros(x, 4, 2, dtype=torch.int32)
     vllm.topk_softmax(weights, ids, ids.clone(), x @ w)
@@ -94,6 +100,12 @@ CALLS = {
     "fp8 per tensor": lambda x, w: K.scaled_fp8_quant(w)[1],
     "fp8 per token": lambda x, w: K.scaled_fp8_quant(x @ w, per_token=True)[0].float(),
     "fp8 padded": lambda x, w: vllm.scaled_fp8_quant(w, num_token_padding=9)[0].float(),
+    "fp8 per group": lambda x, w: K.per_group_fp8_quant(w, 4)[1],
+    "norm": lambda x, w: K.rms_norm(x, w[0], 1e-6),
+    "add and norm": add_norm,
+    "norm and fp8": lambda x, w: K.fused_add_rms_norm_fp8_quant(x @ w, x.clone(), w[0], 1e-6)[1],
+    "silu": lambda x, w: K.silu_and_mul(x @ w),
+    "moe_route": lambda x, w: K.moe_route(x @ w, 2, block_size=4)[0],
     "awq": awq,
     "rotary of split": rotary_of_split,
     "rotary base": rotary_seen_through_its_base,

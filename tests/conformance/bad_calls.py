@@ -1,90 +1,26 @@
-"""A good call of each registered op, and the table of changes that make it a bad one."""
+"""The table of changes that make a good call a bad one."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import bfloat16, float16, float32, int32, int64
 
-FP8 = torch.float8_e4m3fn
+from .good_calls import FP8, t
+
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
-TOKENS = 6  # no other size in a good call is 6
-
-
-@dataclass(frozen=True)
-class Spec:
-    """A tensor to be made. Strides of 0 give a huge one that takes no memory."""
-
-    dtype: torch.dtype
-    shape: tuple
-    strides: tuple | None = None
-
-    def make(self, device):
-        strides = self.strides or torch.empty(self.shape, device="meta").stride()
-        reach = sum((size - 1) * stride for size, stride in zip(self.shape, strides, strict=True))
-        count = reach + 1 if math.prod(self.shape) else 1
-        # Valid indices, and values that every op would change.
-        values = torch.full((count,), 3 if self.dtype.is_floating_point else 1).to(self.dtype)
-        return values.view(torch.uint8).to(device).view(self.dtype).as_strided(self.shape, strides)
-
-
-def t(dtype, *shape, strides=None):
-    return Spec(dtype, shape, strides)
-
-
-_FP8 = {"out": t(FP8, 6, 8), "input": t(bfloat16, 6, 8)}
-_SHRINK = {"input": t(float16, 6, 8), "weights": t(float16, 2, 4, 8), "out": t(float32, 6, 4)}
-_EXPAND = {"input": t(float32, 6, 4), "weights": t(float16, 2, 8, 4), "out": t(float16, 6, 12)}
-_SEGMENTS = {"seq_lens": t(int32, 3), "indices": t(int64, 3)}
-
-# fmt: off
-GOOD = {
-    "fp8_quant_static": {**_FP8, "scale": t(float32, 3, 2)},
-    "fp8_quant_per_tensor": {**_FP8, "scale": t(float32, 1)},
-    "fp8_quant_per_token": {**_FP8, "scale": t(float32, 6, 1), "scale_ub": t(float32, 1)},
-    "awq_dequantize": {
-        "out": t(float16, 6, 16), "qweight": t(int32, 6, 2), "scales": t(float16, 3, 16),
-        "zeros": t(int32, 3, 2),
-    },
-    "rotary_embedding": {
-        "positions": t(int64, 6), "query": t(bfloat16, 6, 16), "key": t(bfloat16, 6, 2, 8),
-        "head_size": 8, "cos_sin_cache": t(float32, 5, 4), "is_neox": True, "offset": 0,
-        "inverse": False,
-    },
-    "topk_softmax": {
-        "weights": t(float32, 6, 2), "ids": t(int32, 6, 2), "logits": t(float16, 6, 8),
-        "renormalize": False, "bias": t(float32, 8), "source_rows": t(int32, 6, 2),
-        "is_padding": t(torch.bool, 6), "logit_bias": t(float32, 8), "soft_cap": 0.0,
-    },
-    "moe_align_block_size": {
-        "sorted_ids": t(int32, 20), "block_experts": t(int32, 5), "padded_count": t(int32, 1),
-        "topk_ids": t(int32, 6, 2), "num_experts": 3, "block_size": 4, "expert_map": t(int32, 3),
-        "keep_unrouted": False,
-    },
-    "moe_sum": {
-        "out": t(bfloat16, 6, 8), "input": t(bfloat16, 6, 2, 8), "scale": 1.0,
-        "topk_ids": t(int32, 6, 2), "expert_map": t(int32, 3),
-    },
-    "bgmv_shrink": {**_SHRINK, "indices": t(int64, 6), "scale": 1.0},
-    "sgmv_shrink": {**_SHRINK, **_SEGMENTS, "scale": 1.0},
-    "bgmv_expand": {**_EXPAND, "indices": t(int64, 6), "offset": 0, "accumulate": True},
-    "sgmv_expand": {**_EXPAND, **_SEGMENTS, "offset": 0, "accumulate": True},
-    "add_lora": {
-        "out": t(float16, 6, 12), "input": t(float16, 6, 8),
-        "a": [t(float16, 2, 4, 8), t(float16, 2, 1, 3, 8)],
-        "b": [t(float16, 2, 8, 4), t(float16, 2, 2, 3)], **_SEGMENTS, "scale": 1.0, "offset": 0,
-    },
-}
 
 _FLOATS = "have dtype float16, bfloat16 or float32"
 _BLOCKS = "scale must have one element or two sizes that divide [6, 8]"
 _HEADS = "must have shape [6, heads * 8] or [6, heads, 8]"
 _WIDTH = "cos_sin_cache must have an even width of at most head_size (8)"
 _CAP = "soft_cap must be finite and not negative"
+_ROWS = "input must have shape [..., hidden] of 1 to 4 dimensions"
+_SPLIT = "logits must split into num_groups"
 _UP_TO_INT32 = f"to {INT32_MAX} elements"
 _RANK = "weights must have a rank from 1 to 512"
 
 # For some ops: changes to the good call, with the error that follows the op's name.
+# fmt: off
 _TABLE = {
     "fp8_quant_static fp8_quant_per_tensor fp8_quant_per_token": [
         ({"input": t(torch.float64, 6, 8)}, f"input must {_FLOATS}, got float64"),
@@ -105,10 +41,44 @@ _TABLE = {
     "fp8_quant_per_tensor": [
         ({"scale": t(float32, 0)}, "scale must have one element, got shape [0]"),
     ],
-    "fp8_quant_per_token": [
+    "fp8_quant_per_token fused_add_rms_norm_fp8_quant": [
         ({"scale": t(float32, 1)}, "scale must have shape [6], got shape [1]"),
         ({"scale": t(float32, 1, 6)}, "scale must have shape [6, 1], got shape [1, 6]"),
         ({"scale_ub": t(float32, 6)}, "scale_ub must have one element, got shape [6]"),
+    ],
+    "per_group_fp8_quant silu_and_mul_fp8_quant": [
+        ({"input": t(float16, 2, 3, 8)},
+         "input must have shape [tokens, hidden], got shape [2, 3, 8]"),
+        *(({"group_size": size}, f"group_size must be from 1 to {INT32_MAX}, got {size}")
+          for size in (0, -4, 2**32 + 4)),
+        *(({"group_size": size}, f"group_size must divide the 8 columns to quantise, got {size}")
+          for size in (3, 16)),
+        ({"scales": t(float32, 2, 6)}, "scales must have shape [6, 2], got shape [2, 6]"),
+        *(({"eps": float(eps)}, f"eps must be finite and at least 1e-30, got {eps}")
+          for eps in ("0", "1e-31", "-1", "inf", "nan")),
+    ],
+    "rms_norm fused_add_rms_norm silu_and_mul gelu_and_mul": [
+        ({"input": t(float16)}, f"{_ROWS}, got shape []"),
+    ],
+    "rms_norm fused_add_rms_norm fused_add_rms_norm_fp8_quant": [
+        ({"weight": t(float32, 8)}, "weight must have the dtype of input (bfloat16), got float32"),
+        ({"weight": t(bfloat16, 1, 8)}, "weight must have shape [8], got shape [1, 8]"),
+        *(({"eps": float(eps)}, f"eps must be finite and not negative, got {eps}")
+          for eps in ("-1e-06", "inf", "nan", "1e+39")),
+        ({"eps": -math.nan}, "eps must be finite and not negative, got nan"),
+    ],
+    "rms_norm": [
+        ({"out": t(bfloat16, 2, 3, 8)}, "out must have shape [6, 8], got shape [2, 3, 8]"),
+    ],
+    "fused_add_rms_norm fused_add_rms_norm_fp8_quant": [
+        ({"residual": t(float32, 6, 8)},
+         "residual must have the dtype of input (bfloat16), got float32"),
+        ({"residual": t(bfloat16, 8), "weight": None},
+         "residual must have shape [6, 8], got shape [8]"),
+    ],
+    "silu_and_mul gelu_and_mul silu_and_mul_fp8_quant": [
+        ({"input": t(float16, 6, 17)}, "input must have an even width, got shape [6, 17]"),
+        ({"input": t(float16, 6, 8)}, "out must have shape [6, 4], got shape [6, 8]"),
     ],
     "awq_dequantize": [
         ({"scales": t(float16, 4, 16)},
@@ -137,7 +107,7 @@ _TABLE = {
         *(({"offset": offset}, f"offset must be from 0 to 4, got {offset}")
           for offset in (-1, 5, 2**32, INT64_MAX)),
     ],
-    "topk_softmax": [
+    "topk_softmax topk_sigmoid grouped_topk moe_route": [
         ({"logits": t(float16, 6, 4097)},
          "logits must have from 1 to 4096 experts, got shape [6, 4097]"),
         ({"logits": t(float16, 6, 0)}, "logits must have from 1 to 4096 experts, got shape [6, 0]"),
@@ -145,7 +115,32 @@ _TABLE = {
         ({"weights": t(float32, 6, 0)}, "k must be from 1 to 8, got 0"),
         ({"ids": t(torch.int16, 6, 2)}, "ids must have dtype int32, int64 or uint32, got int16"),
         ({"bias": t(float32, 1, 8)}, "bias must have shape [8], got shape [1, 8]"),
+        ({"bias": t(float16, 8)}, "bias must have dtype float32, got float16"),
+    ],
+    "topk_softmax topk_sigmoid grouped_topk": [
         ({"is_padding": t(torch.uint8, 6)}, "is_padding must have dtype bool, got uint8"),
+    ],
+    "grouped_topk moe_route": [
+        *(({"scoring": code}, f"scoring must be from 0 to 2, got {code}") for code in (-1, 3)),
+        *(({"num_groups": count}, f"num_groups must be from 1 to 32, got {count}")
+          for count in (0, 33, 2**32 + 2)),
+        ({"num_groups": 3, "bias": None},
+         f"{_SPLIT} (3) equal groups of 1 or more, got shape [6, 8]"),
+        ({"num_groups": 8, "kept_groups": 4},
+         f"{_SPLIT} (8) equal groups of 2 or more, got shape [6, 8]"),
+        *(({"kept_groups": count}, f"kept_groups must be from 1 to 2, got {count}")
+          for count in (0, 3, 2**32 + 1)),
+        ({"num_groups": 8, "bias": None}, "k must be from 1 to 1, got 2"),
+    ],
+    "moe_route": [
+        ({"block_size": 0}, f"block_size must be from 1 to {INT32_MAX}, got 0"),
+        ({"block_size": 2**30},
+         f"ids must fit {INT32_MAX} slots when padded, got 12 ids in blocks of {2**30}"),
+        ({"sorted_ids": t(int32, 35)},
+         f"sorted_ids must have from 36 {_UP_TO_INT32}, got shape [35]"),
+        ({"expert_map": t(int32, 7)}, "expert_map must have shape [8], got shape [7]"),
+    ],
+    "topk_softmax": [
         *(({"soft_cap": float(cap)}, f"{_CAP}, got {cap}")
           for cap in ("-1", "inf", "nan", "1e+39")),
         ({name: t(dtype, 2**30, 2, strides=(0, 1)) for name, dtype in

@@ -27,7 +27,26 @@ def layer(x, positions, cache, a, b, indices, seq_lens, segment_indices, qweight
     codes, scale = K.scaled_fp8_quant(total)
     static_codes, _ = K.scaled_fp8_quant(value, scale)
     per_token = K.scaled_fp8_quant(K.awq_dequantize(qweight, scales, zeros), per_token=True)
-    return qkv, weights, ids, aligned, total, codes, scale, static_codes, per_token
+    results = qkv, weights, ids, aligned, total, codes, scale, static_codes, per_token
+    return *results, feed_forward(qkv.clone(), x[0])
+
+
+def feed_forward(qkv, weight):
+    heads = qkv[:, :128].unflatten(1, (2, 64))
+    K.rms_norm(heads, weight[:64], 1e-6, out=heads)
+    x, residual = qkv.split(128, dim=1)
+    K.fused_add_rms_norm(x, residual, weight, 1e-6)
+    normed = K.rms_norm(x, None, 1e-6)
+    groups = {"num_groups": 4, "kept_groups": 2}
+    return (
+        qkv,
+        K.per_group_fp8_quant(K.silu_and_mul(qkv), 32, column_major_scales=True),
+        K.silu_and_mul_fp8_quant(qkv, 32, power_of_two_scales=True),
+        K.fused_add_rms_norm_fp8_quant(normed, residual, weight, 1e-6),
+        K.topk_sigmoid(K.gelu_and_mul(normed, approximate="tanh"), 4),
+        K.grouped_topk(normed, 4, **groups, scale=2.5),
+        K.moe_route(normed, 4, block_size=4, **groups),
+    )
 
 
 def layer_call(rig, tokens, function=layer):

@@ -77,3 +77,17 @@ def place(arg, layout, device):
     size = (offset + span) * item_size + GUARD_BYTES
     memory = torch.full((size,), guard_byte(arg), dtype=torch.uint8, device=device)
     return view_in(memory, arg, strides, offset), memory
+
+
+def outer_views(rig, *tensors):
+    """Device copies of 4-D tensors, whose outer dimensions merge in some, all or none of them."""
+
+    def copy(tensor, order, gaps):
+        sizes = [size + (dim in gaps) for dim, size in enumerate(tensor.shape)]
+        memory = torch.empty_permuted(sizes, (*order, 3), dtype=tensor.dtype, device=rig.device)
+        return memory[tuple(map(slice, tensor.shape))].copy_(tensor)
+
+    plain = (0, 1, 2), ()
+    for odd in [((0, 1, 2), gaps) for gaps in ((1,), (2,), (1, 2, 3))] + [((2, 0, 1), ())]:
+        for chosen in range(len(tensors)):
+            yield [copy(each, *(odd if i == chosen else plain)) for i, each in enumerate(tensors)]

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import llm_kernels as K
+from kernels_common import OPS
 from llm_kernels.compat import sglang, vllm
 
 from .calls import Arg, Call, free, in_place
@@ -18,6 +19,7 @@ from .lora import uneven_lengths
 
 FP8, FP32 = torch.float8_e4m3fn, torch.float32
 HIDDEN, EXPERTS, TOP_K, ADAPTERS, RANK = 256, 64, 8, 3, 16
+GROUPS = {"num_groups": 8, "kept_groups": 4, "renormalize": True}
 
 
 def fp8_tensors(rig, tokens, dtype):
@@ -45,6 +47,49 @@ def fp8_per_token(rig, tokens, dtype, index_type):
 def fp8_bounded(rig, tokens, dtype, index_type):
     x, out = fp8_tensors(rig, tokens, dtype)
     return Call(K.scaled_fp8_quant, x, per_token=True, scale_ub=rig.normal(1).abs() + 1, out=out)
+
+
+def fp8_groups(rig, tokens, dtype, index_type, *, fused):
+    x, out = fp8_tensors(rig, tokens, dtype)
+    if fused:  # SiLU leaves these gates as they are, and so every implementation gives these codes
+        gate = rig.integers(0, 3, *x.values.shape) * 32
+        x = Arg(torch.cat([gate.to(dtype), x.values], 1), around=LARGE_BYTE)
+    scales = rig.output(tokens, 4 * HIDDEN // 128, dtype=FP32, strides="any")
+    options = 128, 1e-10, -448.0, 448.0, False, fused
+    return Call(sglang.sgl_per_token_group_quant_fp8, x, out, scales, *options)
+
+
+def norm(rig, tokens, dtype, index_type):
+    x, weight = rig.normal(tokens, 2, 128, dtype=dtype), rig.normal(128, dtype=dtype)
+    return Call(K.rms_norm, x, weight, 1e-6, out=rig.output(*x.shape, dtype=dtype))
+
+
+def add_norm(rig, tokens, dtype, index_type):
+    x, residual = (in_place(rig.normal(tokens, 4 * HIDDEN, dtype=dtype)) for _ in range(2))
+    return Call(K.fused_add_rms_norm, x, residual, rig.normal(4 * HIDDEN, dtype=dtype), 1e-6)
+
+
+def powers_of_two(rig, count, *shape, dtype):
+    """Either sign of 1, 2, 4 and so on. A product with one of them needs no rounding."""
+    return (2 ** rig.integers(0, count, *shape) * (2 * rig.integers(0, 2, *shape) - 1)).to(dtype)
+
+
+def norm_fp8(rig, tokens, dtype, index_type):
+    """Rows have one of three norms and hold powers of two, so no code hangs on a rounding."""
+    x, residual = (powers_of_two(rig, 1, tokens, 4 * HIDDEN, dtype=dtype) for _ in range(2))
+    x[:, ::2], residual[:, 1::2] = 0, 0
+    residual *= powers_of_two(rig, 3, tokens, 1, dtype=dtype)
+    weight, out = powers_of_two(rig, 4, 4 * HIDDEN, dtype=dtype), rig.output(*x.shape, dtype=FP8)
+    # Only the registered op lets a caller supply the scales' memory.
+    scale = rig.output(tokens, 1, dtype=FP32, strides="any")
+    op = OPS["fused_add_rms_norm_fp8_quant"].overload
+    return Call(op, out, scale, x, in_place(residual), weight, 1e-6, rig.tensor([16.0]))
+
+
+def gated(rig, tokens, dtype, index_type, *, function):
+    gate = rig.normal(tokens, HIDDEN, dtype=dtype)
+    x = torch.cat([gate, powers_of_two(rig, 2, *gate.shape, dtype=dtype)], 1)
+    return Call(function, x, out=rig.output(*gate.shape, dtype=dtype))
 
 
 def awq(rig, tokens, dtype, index_type):
@@ -88,17 +133,47 @@ def topk_sglang(rig, tokens, dtype, index_type):
     return Call(sglang.topk_softmax, *tensors, correction_bias=bias)
 
 
+def sigmoid_tensors(rig, tokens, dtype, index_type):
+    """Logits of both signs would let pairs of scores tie, as sigmoid(x) + sigmoid(-x) is 1."""
+    weights, ids, logits = topk_tensors(rig, tokens, dtype, index_type)
+    return weights, ids, logits.abs(), free(rig.integers(0, 2, EXPERTS).float().neg())
+
+
+def topk_sigmoid(rig, tokens, dtype, index_type):
+    weights, ids, logits, bias = sigmoid_tensors(rig, tokens, dtype, index_type)
+    rows = rig.output(tokens, TOP_K, dtype=torch.int32)
+    padding = free(rig.integers(0, 4, tokens) == 0)
+    return Call(vllm.topk_sigmoid, weights, ids, rows, logits, True, bias, 2.5, padding)
+
+
+def grouped_topk(rig, tokens, dtype, index_type):
+    *out, logits, bias = sigmoid_tensors(rig, tokens, dtype, index_type)
+    return Call(K.grouped_topk, logits, TOP_K, **GROUPS, bias=bias, scale=2.5, out=tuple(out))
+
+
 def routing(rig, tokens, index_type, mapped):
     expert_map = rig.integers(-1, EXPERTS // 8, EXPERTS, dtype=index_type) if mapped else None
     return free(rig.integers(0, EXPERTS, tokens, TOP_K, dtype=index_type)), free(expert_map)
 
 
+def aligned(rig, tokens):
+    blocks = EXPERTS + tokens * TOP_K // 16
+    return tuple(
+        rig.output(n, dtype=torch.int32, strides="dense") for n in (blocks * 16, blocks, 1)
+    )
+
+
 def align(rig, tokens, dtype, index_type, *, mapped):
     ids, expert_map = routing(rig, tokens, index_type, mapped)
-    blocks = EXPERTS + tokens * TOP_K // 16
-    out = tuple(rig.output(n, dtype=torch.int32, strides="dense") for n in (blocks * 16, blocks, 1))
     options = {"num_experts": EXPERTS, "block_size": 16, "expert_map": expert_map}
-    return Call(K.moe_align_block_size, ids, **options, out=out)
+    return Call(K.moe_align_block_size, ids, **options, out=aligned(rig, tokens))
+
+
+def moe_route(rig, tokens, dtype, index_type):
+    *out, logits, bias = sigmoid_tensors(rig, tokens, dtype, index_type)
+    options = {"bias": bias, "expert_map": routing(rig, tokens, index_type, True)[1], **GROUPS}
+    out = (*out, *aligned(rig, tokens))
+    return Call(K.moe_route, logits, TOP_K, block_size=16, scoring="sigmoid", **options, out=out)
 
 
 def moe_sum(rig, tokens, dtype, index_type, *, mapped):
@@ -150,12 +225,22 @@ SAMPLES = {
     "fp8_per_tensor": fp8_per_tensor,
     "fp8_per_token": fp8_per_token,
     "fp8_bounded": fp8_bounded,
+    "fp8_groups": functools.partial(fp8_groups, fused=False),
+    "silu_fp8": functools.partial(fp8_groups, fused=True),
+    "norm": norm,
+    "add_norm": add_norm,
+    "norm_fp8": norm_fp8,
+    "silu": functools.partial(gated, function=K.silu_and_mul),
+    "gelu": functools.partial(gated, function=K.gelu_and_mul),
     "awq": awq,
     "rotary_neox": functools.partial(rotary, neox=True),
     "rotary_gptj": functools.partial(rotary, neox=False),
     "topk": topk,
     "topk_vllm": topk_vllm,
     "topk_sglang": topk_sglang,
+    "topk_sigmoid": topk_sigmoid,
+    "grouped_topk": grouped_topk,
+    "moe_route": moe_route,
     "align": functools.partial(align, mapped=False),
     "align_mapped": functools.partial(align, mapped=True),
     "moe_sum": functools.partial(moe_sum, mapped=False),

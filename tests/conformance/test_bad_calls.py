@@ -9,10 +9,12 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+import llm_kernels as K
 from kernels_common import OPS
 from kernels_common.moe import aligned_size
 
-from .bad_calls import BAD, GOOD, TOKENS, t
+from .bad_calls import BAD
+from .good_calls import GOOD, TOKENS, t
 from .verdicts import arguments, memory_of, outputs_of, refusal, tensor_specs, verdict
 
 DTYPES = [
@@ -126,7 +128,8 @@ def test_last_strides(op, device):
     for name, spec in tensor_specs(op).items():
         strides = [2 * stride for stride in spec.make("cpu").stride()]
         error = verdict(op, {name: replace(spec, strides=tuple(strides))}, device)
-        if name in ANY_STRIDES or spec.shape[-1] == 1 or (op, name) == ("moe_sum", "input"):
+        free = name in ANY_STRIDES or (op, name) == ("moe_sum", "input")
+        if free or spec.shape[-1] == 1 or (name == "scales" and "fp8" in op):
             assert error is None
         else:
             got = f"shape {list(spec.shape)} with strides {strides}"
@@ -172,7 +175,7 @@ def test_random_changes_get_the_same_verdict(op, device):
     values |= tensor_specs(op)
     verdicts = set()
     for _ in range(150):
-        names = rng.sample(sorted(values), rng.randint(1, 3))
+        names = rng.sample(sorted(values), rng.randint(1, min(3, len(values))))
         changes = {name: _random_change(values[name], rng) for name in names}
         verdicts.add(verdict(op, changes, device))
     assert None in verdicts
@@ -190,3 +193,26 @@ def test_random_changes_get_the_same_verdict(op, device):
 def test_aligned_size_refuses_before_anything_is_allocated(n, buckets, block_size, error):
     with pytest.raises(RuntimeError, match=f"^moe_align_block_size: {error}"):
         aligned_size(n, buckets, block_size)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "args", "options", "error"),
+    [
+        (K.rms_norm, (), (None, 1e-6), {}, "input must have shape"),
+        (K.silu_and_mul, (), (), {}, "input must have shape"),
+        (K.silu_and_mul, (2, 5), (), {}, "input must have an even width"),
+        (K.gelu_and_mul, (2, 4), (), {"approximate": "erf"}, "approximate must be 'none' or"),
+        (K.per_group_fp8_quant, (128,), (), {}, "input must have shape"),
+        (K.per_group_fp8_quant, (2, 8), (0,), {}, "group_size must be from 1"),
+        (K.per_group_fp8_quant, (2, 8), (-4,), {}, "group_size must be from 1"),
+        (K.silu_and_mul_fp8_quant, (2, 128), (), {}, "group_size must divide the 64 columns"),
+        (K.fused_add_rms_norm_fp8_quant, (), (None, None, 1e-6), {}, "input must have shape"),
+        (K.topk_sigmoid, (2, 8), (-1,), {}, "k must be from 1 to 8"),
+        (K.moe_route, (8,), (2,), {"block_size": 4}, "logits must have shape"),
+        (K.moe_route, (2, 8), (2,), {"block_size": 0}, "block_size must be from 1"),
+        (K.moe_route, (2, 8), (2,), {"block_size": 4, "scoring": "relu"}, "scoring must be 'soft"),
+    ],
+)
+def test_functions_that_allocate_name_the_fault(function, shape, args, options, error, device):
+    with pytest.raises(RuntimeError, match=f"^{function.__name__}: {error}"):
+        function(torch.ones(shape, device=device), *args, **options)

@@ -24,6 +24,7 @@ BAD_ENTRIES = [
     ("align", 0, 64, "topk_ids"),
     ("align", 0, 2**32 + 1, "topk_ids"),
     ("align_mapped", 1, 64, "expert_map"),
+    ("moe_route", 2, 64, "expert_map"),
     ("moe_sum_mapped", 1, 64, "topk_ids"),
     ("moe_sum_mapped", 1, -2, "topk_ids"),
     ("bgmv_shrink", 3, 3, "indices"),

@@ -3,6 +3,7 @@
 All tests share one uninitialised buffer. A host pays only for the pages that they touch.
 """
 
+import functools
 import math
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 import llm_kernels as K
 
 from . import lora
-from .calls import Call
+from .calls import Call, use_reference
 from .compare import assert_agree, assert_same_bits, bits
 from .layouts import DENSE, FINITE_BYTE, view_in
 from .samples import each_sample, sample
@@ -87,6 +88,34 @@ def test_fp8(rig, memory, mode):
     assert_same_bits(read_rows(rig, out), want[0])
     if static is None:
         assert_same_bits(read_rows(rig, scale) if per_token else scale.to(rig.home), want[1])
+
+
+@pytest.mark.parametrize("name", ["norm", "silu", "fp8_groups", "norm_fp8", "silu_fp8"])
+def test_ops_on_rows(rig, memory, name):
+    fp8, gated = "fp8" in name, "silu" in name
+    function = {
+        "norm": functools.partial(K.rms_norm, weight=None, eps=1e-6),
+        "silu": K.silu_and_mul,
+        "fp8_groups": K.per_group_fp8_quant,
+        "norm_fp8": functools.partial(
+            K.fused_add_rms_norm_fp8_quant, residual=None, weight=None, eps=1e-6
+        ),
+        "silu_fp8": K.silu_and_mul_fp8_quant,
+    }[name]
+    dtype, width = torch.float8_e4m3fn if fp8 else BF16, COLUMNS // 2 if gated else COLUMNS
+    x, out = carve(memory, (BF16, ROWS, COLUMNS), (dtype, ROWS, width))
+    # Every implementation normalises signs alike, and leaves such a gate as it is.
+    rows = rig.normal(len(PROBES), COLUMNS, dtype=BF16)
+    rows = rows.sign() if "norm" in name else rows
+    if gated:
+        rows[:, :width] = 32
+    write_rows(x.zero_(), rows)
+    poison(out)
+    got = function(x, out=out)
+    with use_reference():
+        want = function(rows, out=rig.output(len(rows), width, dtype=dtype).values)
+    got, want = (got, want) if fp8 else ([got], [want])
+    assert_agree([read_rows(rig, tensor) for tensor in got], want)
 
 
 def test_awq(rig, memory):

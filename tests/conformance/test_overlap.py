@@ -10,7 +10,7 @@ import torch
 
 from kernels_common import OPS
 
-from .bad_calls import t
+from .good_calls import t
 from .verdicts import outputs_of, tensor_specs, verdict
 
 SHARED = "tensors that may share memory"
@@ -34,10 +34,13 @@ def test_each_output_against_each_other_tensor(op, device):
         buffer = torch.zeros(1024, dtype=torch.uint8, device=device)
         written = view_of(buffer, specs[output], 512)
         error = verdict(op, {output: written, other: view_of(buffer, specs[other], 512)}, device)
-        assert error in (
-            f"{output} must not overlap {other}, got {SHARED}",
-            f"{other} must not overlap {output}, got {SHARED}",
-        )
+        if (op, other) == ("rms_norm", "input"):
+            assert error is None
+        else:
+            assert error in (
+                f"{output} must not overlap {other}, got {SHARED}",
+                f"{other} must not overlap {output}, got {SHARED}",
+            )
         adjacent = view_of(buffer, specs[other], 512 - size_of(specs[other]))
         assert verdict(op, {output: written, other: adjacent}, device) is None
 
@@ -50,6 +53,15 @@ def test_an_output_may_not_overlap_itself(op, device):
             strides = (0, *spec.make("cpu").stride()[1:])
             error = verdict(op, {name: replace(spec, strides=strides)}, device)
             assert error.startswith(f"{name} must not overlap itself, got shape")
+
+
+def test_a_norm_may_be_in_place_but_not_nearly_so(device):
+    rows = t(torch.bfloat16, 12, 16).make(device)
+    x = rows[:6, :8]
+    assert verdict("rms_norm", {"out": rows[:6, :8], "input": x}, device) is None
+    for out in (rows[1:7, :8], rows[:6, 1:9], rows[::2, :8]):
+        error = verdict("rms_norm", {"out": out, "input": x}, device)
+        assert error == f"out must not overlap input, got {SHARED}"
 
 
 def test_inputs_may_overlap_each_other_and_themselves(device):

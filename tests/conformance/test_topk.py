@@ -1,7 +1,5 @@
 """topk_softmax, against float64."""
 
-import math
-
 import pytest
 import torch
 
@@ -10,66 +8,15 @@ from llm_kernels.compat import sglang, vllm
 
 from .calls import Call, free
 from .cases import FLOATS, INDEX_TYPES, INF, NAN, each, each_float, ladder, sweep
-from .compare import FP32_EPS, assert_all, assert_rounded_once, bits
-
-# One count for each likely kernel: part of a warp, a warp, several per lane, a whole block.
-each_expert_count = pytest.mark.parametrize(
-    "experts", [8, 60, 128, 384, *(pytest.param(n, marks=pytest.mark.large) for n in (1030, 4096))]
-)
-
-
-def probabilities(logits, soft_cap=0.0, logit_bias=None):
-    """The float64 softmax, and a bound on the relative error of an fp32 one."""
-    z = logits.double()
-    z = soft_cap * torch.tanh(z / soft_cap) if soft_cap else z
-    shift = torch.zeros_like(z) if logit_bias is None else logit_bias.double().expand_as(z)
-    # An exponential turns the absolute error of its argument into a relative one.
-    argument = (z + shift - (z + shift).amax(1, keepdim=True)).abs()
-    if soft_cap or logit_bias is not None:
-        argument += 2 * (z.abs() + shift.abs()).nan_to_num(0, 0).amax(1, keepdim=True)
-    roundings = 16 + 4 * argument.nan_to_num(0, 0) + math.sqrt(z.shape[1])
-    return (z + shift).softmax(1).nan_to_num(0), roundings * FP32_EPS
-
-
-def assert_routed(weights, ids, logits, renormalize=False, bias=None, **softmax_options):
-    (tokens, k), experts = ids.shape, logits.shape[1]
-    ids = bits(ids).long()
-    assert_all((ids >= 0) & (ids < experts), "id out of range", id=ids)
-    slots = torch.arange(k, device=ids.device).expand(tokens, k)
-    rank = ids.new_full((tokens, experts), k).scatter_(1, ids, slots)
-    assert_all(rank.gather(1, ids) == slots, "repeated id", id=ids)
-
-    p, relative = probabilities(logits, **softmax_options)
-    underflow = torch.finfo(torch.float32).tiny
-    score = p if bias is None else (p + bias).nan_to_num(-1e300, 1e300, -1e300)
-    slack = p * relative + score.abs() * FP32_EPS + underflow
-    # Only scores that fp32 cannot tell apart may come in the wrong order.
-    least = score - slack
-    best_left_out = least.masked_fill(rank < k, -INF).amax(1, keepdim=True)
-    rivals = torch.cat([least.gather(1, ids), best_left_out], 1).flip(1).cummax(1).values.flip(1)
-    assert_all((score + slack).gather(1, ids) >= rivals[:, 1:], "not best first", id=ids)
-
-    ordered, order = score.sort(dim=1, stable=True)
-    tied, in_order = ordered.diff() == 0, rank.gather(1, order).diff() >= 0
-    assert_all(~tied | in_order, "a tie went to the higher index", expert=order)
-
-    exact, relative = p.gather(1, ids), relative.gather(1, ids)
-    if renormalize:
-        exact = (exact / exact.sum(1, keepdim=True)).nan_to_num(0)
-        relative = relative + (exact * relative).sum(1, keepdim=True)
-    assert_rounded_once(weights, exact, exact * relative + underflow * (exact > 0))
-
-
-def outputs(rig, tokens, k, id_type=torch.int32):
-    ids = rig.output(tokens, k, dtype=id_type, strides="any")
-    return rig.output(tokens, k, dtype=torch.float32), ids
+from .compare import bits
+from .routing import assert_routed, each_expert_count, outputs, softmax
 
 
 def route(rig, logits, k, renormalize=False, bias=None, id_type=None):
     out = outputs(rig, len(logits), k, id_type or rig.random.choice(INDEX_TYPES))
     call = Call(K.topk_softmax, logits, k, renormalize=renormalize, bias=free(bias), out=out)
     weights, ids = rig.run(call)
-    assert_routed(weights, ids, logits, renormalize, bias)
+    assert_routed(weights, ids, *softmax(logits), renormalize, bias)
     return weights, bits(ids)
 
 
@@ -182,7 +129,7 @@ def test_vllm_source_rows_and_padding(rig, experts, id_type):
     out = outputs(rig, tokens, k, id_type)
     weights, ids, rows = rig.run(Call(vllm.topk_softmax, *out, rows, logits, True, None, padding))
     _, unpadded = route(rig, logits, k, True, id_type=id_type)
-    assert_routed(weights, unpadded, logits, True)
+    assert_routed(weights, unpadded, *softmax(logits), True)
     assert ids.tolist() == unpadded.masked_fill(padding[:, None], -1).tolist()
     assert rows.tolist() == [[slot * tokens + t for slot in range(k)] for t in range(tokens)]
 
@@ -193,7 +140,7 @@ def test_sglang_soft_cap_and_logit_bias(rig, dtype, experts):
     logits = rig.normal(5, experts, dtype=dtype, std=2.0)
     for cap, bias in [(3.0, None), (0.0, rig.normal(experts)), (30.0, rig.normal(experts))]:
         call = Call(sglang.topk_softmax, *outputs(rig, 5, 4), logits, cap > 5, cap, free(bias))
-        assert_routed(*rig.run(call), logits, cap > 5, soft_cap=cap, logit_bias=bias)
+        assert_routed(*rig.run(call), *softmax(logits, cap, bias), cap > 5)
 
 
 @pytest.mark.parametrize("experts", [8, 60, 512])
@@ -202,4 +149,4 @@ def test_allocated_results(rig, tokens, experts):
     logits = rig.normal(tokens, experts, dtype=torch.bfloat16)
     weights, ids = rig.run(Call(K.topk_softmax, logits, 2))
     assert (weights.dtype, ids.dtype, ids.shape) == (torch.float32, torch.int32, (tokens, 2))
-    assert_routed(weights, ids, logits)
+    assert_routed(weights, ids, *softmax(logits))

@@ -5,7 +5,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernels_common import OPS
 
-from .bad_calls import GOOD, Spec
+from .good_calls import GOOD, Spec
 
 
 def tensor_specs(op):

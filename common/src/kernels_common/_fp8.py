@@ -10,7 +10,7 @@ from ._checks import FLOATS, INT32_MAX, Arg, divides, expect_finite, expect_rang
 from ._op import Op
 
 # e4m3fnuz reaches 240, but engines clamp it at 224, which has the bits of e4m3fn's 448.
-_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
+FMAX = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
 
 # The least eps whose scale, and that scale's reciprocal, are normal numbers with room to spare.
 _LEAST_EPS = 1e-30
@@ -23,7 +23,7 @@ def check_input(input: Arg) -> None:
 
 
 def _check_outputs(out: Arg, scale: Arg, rows: int, columns: int) -> None:
-    out.expect_dtype(*_MAX)
+    out.expect_dtype(*FMAX)
     out.expect_matrix(rows, columns)
     scale.expect_dtype(torch.float32)
 
@@ -79,7 +79,7 @@ def _check_per_group(out: Arg, scales: Arg, input: Arg, *options: Any) -> None:
 
 def _store(out: Tensor, scaled: Tensor) -> None:
     """Write the codes of fp32 values, which are clobbered."""
-    top = _MAX[out.dtype]
+    top = FMAX[out.dtype]
     out.copy_(scaled.nan_to_num_(nan=top).clamp_(-top, top))
 
 
@@ -91,7 +91,7 @@ def _row_amax(input: Tensor) -> Tensor:
 
 def _scale_for(amax: Tensor, out: Tensor) -> Tensor:
     # The divisor is a tensor: on GPUs torch multiplies by the reciprocal of a Python number.
-    return amax / torch.full_like(amax, _MAX[out.dtype])
+    return amax / torch.full_like(amax, FMAX[out.dtype])
 
 
 def _static(out: Tensor, input: Tensor, scale: Tensor) -> None:
@@ -115,7 +115,7 @@ def _per_token(out: Tensor, scale: Tensor, input: Tensor, scale_ub: Tensor | Non
     amax = _row_amax(input)
     if scale_ub is not None:
         amax = torch.fmin(amax, scale_ub.reshape(()))
-    found = _scale_for(amax, out).clamp_(min=1 / (_MAX[out.dtype] * 512))
+    found = _scale_for(amax, out).clamp_(min=1 / (FMAX[out.dtype] * 512))
     scale.copy_(found.view(scale.shape))
     _store(out, input.float() / found)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, float32, int32
 
 from kernels_common import OPS, Op
+from kernels_common._routing import SCORINGS
 from kernels_common.moe import aligned_size
 
 from ._fp8 import codes_dtype
@@ -16,6 +17,7 @@ from ._fp8 import codes_dtype
 Arguments = tuple[Any, ...]
 
 _ADAPTERS, _RANK = 8, 16
+_GROUPS = (SCORINGS["sigmoid"], 8, 4)
 
 
 class Data:
@@ -64,6 +66,34 @@ def _fp8(mode: str, tokens: int, data: Data) -> Arguments:
     return out, data.output(tokens, 1, dtype=float32), input, None
 
 
+def _per_group(fused: bool, tokens: int, data: Data) -> Arguments:
+    width = 18432 if fused else 7168
+    input = data.normal(tokens, width)
+    if fused:  # SiLU leaves these gates as they are, so that no code hangs on a rounding
+        input = torch.cat([(32 * data.integers(3, tokens, width)).to(input.dtype), input], dim=1)
+    out = data.output(tokens, width, dtype=codes_dtype(input))
+    return out, data.output(tokens, width // 128, dtype=float32), input, 128, 1e-10, False
+
+
+def _norm(tokens: int, data: Data) -> Arguments:
+    return data.output(tokens, 4096), data.normal(tokens, 4096), data.normal(4096), 1e-5
+
+
+def _add_norm(tokens: int, data: Data) -> Arguments:
+    return data.normal(tokens, 4096), data.normal(tokens, 4096), data.normal(4096), 1e-5
+
+
+def _norm_fp8(tokens: int, data: Data) -> Arguments:
+    # Rows of signs normalise to the weights, so that no code hangs on a rounding.
+    input = (2 * data.integers(2, tokens, 4096) - 1).to(torch.bfloat16)
+    out, scale = data.output(tokens, 4096, dtype=codes_dtype(input)), data.output(tokens, 1)
+    return out, scale.float(), input, 3 * input, data.normal(4096), 1e-5, None
+
+
+def _gated(options: Arguments, tokens: int, data: Data) -> Arguments:
+    return data.output(tokens, 14336), data.normal(tokens, 2 * 14336), *options
+
+
 def _rotary(tokens: int, data: Data) -> Arguments:
     query, key, _ = data.normal(tokens, 48 * 128).split([32 * 128, 8 * 128, 8 * 128], dim=1)
     angles = data.normal(8192, 64, std=3.0, dtype=float32)
@@ -76,6 +106,19 @@ def _topk(tokens: int, data: Data) -> Arguments:
     logits = data.normal(tokens, 128, dtype=float32).argsort(dim=1) / 16
     weights, ids = data.output(tokens, 8, dtype=float32), data.output(tokens, 8, dtype=int32)
     return weights, ids, logits, True, None
+
+
+def _sigmoid(options: Arguments, tokens: int, data: Data) -> Arguments:
+    # Few values, whose scores and sums of two scores either tie or lie well apart.
+    logits, bias = data.integers(16, tokens, 256) / 4, -data.integers(2, 256).float()
+    weights, ids = data.output(tokens, 8, dtype=float32), data.output(tokens, 8, dtype=int32)
+    return weights, ids, logits, True, bias, 2.5, *options
+
+
+def _route(tokens: int, data: Data) -> Arguments:
+    weights, ids, *choice = _sigmoid(_GROUPS, tokens, data)
+    *lists, _, _, block, expert_map = _align(tokens, data)
+    return weights, ids, *lists, *choice, block, expert_map
 
 
 def _align(tokens: int, data: Data) -> Arguments:
@@ -135,8 +178,18 @@ _BY_TOKENS: tuple[tuple[str, str, str, Callable[[int, Data], Arguments]], ...] =
     ("fp8_quant_static", "Llama-3-8B", "4096", partial(_fp8, "static")),
     ("fp8_quant_per_tensor", "Llama-3-8B", "4096", partial(_fp8, "per_tensor")),
     ("fp8_quant_per_token", "Llama-3-8B", "4096", partial(_fp8, "per_token")),
+    ("per_group_fp8_quant", "DeepSeek-V3", "7168", partial(_per_group, False)),
+    ("rms_norm", "Llama-3-8B", "4096", _norm),
+    ("fused_add_rms_norm", "Llama-3-8B", "4096", _add_norm),
+    ("fused_add_rms_norm_fp8_quant", "Llama-3-8B", "4096", _norm_fp8),
+    ("silu_and_mul", "Llama-3-8B", "2 x 14336", partial(_gated, ())),
+    ("gelu_and_mul", "Gemma-2-9B", "2 x 14336", partial(_gated, (True,))),
+    ("silu_and_mul_fp8_quant", "DeepSeek-V3", "2 x 18432", partial(_per_group, True)),
     ("rotary_embedding", "Llama-3-8B", "(32+8) x 128", _rotary),
     ("topk_softmax", "Qwen3-30B-A3B", "8 of 128", _topk),
+    ("topk_sigmoid", "MiniMax-M2", "8 of 256", partial(_sigmoid, ())),
+    ("grouped_topk", "DeepSeek-V3", "8 of 256", partial(_sigmoid, _GROUPS)),
+    ("moe_route", "DeepSeek-V3", "8 of 256", _route),
     ("moe_align_block_size", "DeepSeek-V3", "8 of 256", _align),
     ("moe_sum", "DeepSeek-V3", "8 x 7168", _sum),
     ("bgmv_shrink", "Qwen2.5-7B", "3584, r16", partial(_shrink, False)),

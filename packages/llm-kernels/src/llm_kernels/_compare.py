@@ -11,7 +11,15 @@ _TOLERANCES: dict[str, tuple[float, float] | None] = {
     # None stands for torch's own, which allow about one rounding in the result's dtype.
     "rotary_embedding": None,
     "topk_softmax": None,
+    "topk_sigmoid": None,
+    "grouped_topk": None,
+    "moe_route": None,
     "moe_sum": None,
+    "rms_norm": None,
+    "fused_add_rms_norm": None,
+    # Two roundings to bf16, which torch's tolerance just allows.
+    "silu_and_mul": None,
+    "gelu_and_mul": None,
     # Thousands of fp32 products, summed in another order.
     "bgmv_shrink": (1e-4, 1e-4),
     "sgmv_shrink": (1e-4, 1e-4),

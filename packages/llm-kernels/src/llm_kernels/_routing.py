@@ -13,7 +13,7 @@ from ._errors import refuse, refuse_shape
 Scoring = Literal["softmax", "sigmoid", "none"]
 
 
-def _outputs(
+def choice_outputs(
     op: str, logits: Tensor, k: int, out: tuple[Tensor, Tensor] | None
 ) -> tuple[Tensor, Tensor]:
     if out is None:
@@ -61,7 +61,7 @@ def topk_softmax(
     >>> topk_softmax(torch.tensor([[0.0, 3.0, 1.0, 3.0]]), 2, renormalize=True)
     (tensor([[0.5000, 0.5000]]), tensor([[1, 3]], dtype=torch.int32))
     """
-    weights, ids = _outputs("topk_softmax", logits, k, out)
+    weights, ids = choice_outputs("topk_softmax", logits, k, out)
     _ops.topk_softmax(weights, ids, logits, renormalize, bias, None, None, None, 0.0)
     return weights, ids
 
@@ -82,7 +82,7 @@ def topk_sigmoid(
     >>> topk_sigmoid(torch.tensor([[0.0, 9.0]]), 1, bias=torch.tensor([1.0, 0.0]), scale=3.0)
     (tensor([[1.5000]]), tensor([[0]], dtype=torch.int32))
     """
-    weights, ids = _outputs("topk_sigmoid", logits, k, out)
+    weights, ids = choice_outputs("topk_sigmoid", logits, k, out)
     _ops.topk_sigmoid(weights, ids, logits, renormalize, bias, scale, None, None)
     return weights, ids
 
@@ -124,7 +124,7 @@ def grouped_topk(
     (tensor([[4., 1.]]), tensor([[3, 2]], dtype=torch.int32))
     """
     code = _scoring_code("grouped_topk", scoring)
-    weights, ids = _outputs("grouped_topk", logits, k, out)
+    weights, ids = choice_outputs("grouped_topk", logits, k, out)
     _ops.grouped_topk(
         weights, ids, logits, renormalize, bias, scale, code, num_groups, kept_groups, None
     )
@@ -158,13 +158,13 @@ def moe_route(
     """
     code = _scoring_code("moe_route", scoring)
     if out is None:
-        weights, ids = _outputs("moe_route", logits, k, None)
+        weights, ids = choice_outputs("moe_route", logits, k, None)
         size = _aligned_size("moe_route", "ids", ids.numel(), logits.shape[1], block_size)
         sorted_ids, block_experts = ids.new_empty(size), ids.new_empty(size // block_size)
         padded_count = ids.new_empty(1)
     else:
         weights, ids, sorted_ids, block_experts, padded_count = out
-        _outputs("moe_route", logits, k, (weights, ids))
+        choice_outputs("moe_route", logits, k, (weights, ids))
     out = weights, ids, sorted_ids, block_experts, padded_count
     _ops.moe_route(
         *out,

@@ -9,21 +9,40 @@ tensor([[1.5000, 1.5000]])
 
 from torch import Tensor
 
-from .. import _awq, _ops
+from .. import _awq, _ops, _routing
 from .._errors import refuse, refuse_shape
 from . import _vllm_fp8
+from ._sglang_layer import (
+    fused_add_rmsnorm,
+    gelu_and_mul,
+    gelu_tanh_and_mul,
+    rmsnorm,
+    sgl_per_token_group_quant_8bit,
+    sgl_per_token_group_quant_fp8,
+    silu_and_mul,
+)
+from ._shared import fp32_bias
 
 __all__ = [
     "apply_rope_with_cos_sin_cache_inplace",
     "awq_dequantize",
+    "fused_add_rmsnorm",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
     "moe_align_block_size",
+    "moe_fused_gate",
     "moe_sum",
     "moe_sum_reduce",
     "per_tensor_quant_fp8",
     "per_token_quant_fp8",
+    "rmsnorm",
     "rotary_embedding",
     "scaled_fp8_quant",
+    "sgl_per_token_group_quant_8bit",
+    "sgl_per_token_group_quant_fp8",
     "sgl_per_token_quant_fp8",
+    "silu_and_mul",
+    "topk_sigmoid",
     "topk_softmax",
 ]
 
@@ -114,6 +133,42 @@ def topk_softmax(
         None,
         correction_bias,
         moe_softcapping,
+    )
+
+
+def topk_sigmoid(
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    gating_output: Tensor,
+    renormalize: bool = False,
+    correction_bias: Tensor | None = None,
+) -> None:
+    """As `llm_kernels.topk_sigmoid`, into two `[tokens, k]` tensors."""
+    bias = fp32_bias(correction_bias)
+    _ops.topk_sigmoid(topk_weights, topk_ids, gating_output, renormalize, bias, 1.0, None, None)
+
+
+def moe_fused_gate(
+    input_tensor: Tensor,
+    bias: Tensor,
+    num_expert_group: int,
+    topk_group: int,
+    topk: int,
+    num_fused_shared_experts: int = 0,
+    routed_scaling_factor: float = 0,
+    apply_routed_scaling_factor_on_output: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """As `llm_kernels.grouped_topk` of a sigmoid, always renormalised."""
+    if num_fused_shared_experts:
+        raise NotImplementedError("moe_fused_gate: num_fused_shared_experts is not implemented")
+    return _routing.grouped_topk(
+        input_tensor,
+        topk,
+        num_groups=num_expert_group,
+        kept_groups=topk_group,
+        renormalize=True,
+        bias=fp32_bias(bias),
+        scale=routed_scaling_factor if apply_routed_scaling_factor_on_output else 1.0,
     )
 
 

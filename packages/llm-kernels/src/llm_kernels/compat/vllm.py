@@ -9,8 +9,23 @@ tensor([[3., 3.]])
 
 from torch import Tensor
 
+from kernels_common._routing import SCORINGS
+
 from .. import _awq, _ops
+from .._errors import refuse
+from .._routing import choice_outputs
+from ._shared import fp32_bias
 from ._vllm_fp8 import scaled_fp8_quant
+from ._vllm_layer import (
+    fused_add_rms_norm,
+    gelu_and_mul,
+    gelu_tanh_and_mul,
+    per_token_group_quant_fp8,
+    rms_norm,
+    rms_norm_dynamic_per_token_quant,
+    silu_and_mul,
+    silu_and_mul_per_block_quant,
+)
 from ._vllm_lora import (
     bgmv_expand,
     bgmv_expand_slice,
@@ -28,15 +43,25 @@ __all__ = [
     "bgmv_expand",
     "bgmv_expand_slice",
     "bgmv_shrink",
+    "fused_add_rms_norm",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "grouped_topk",
     "lora_expand",
     "lora_shrink",
     "moe_align_block_size",
     "moe_sum",
+    "per_token_group_quant_fp8",
+    "rms_norm",
+    "rms_norm_dynamic_per_token_quant",
     "rotary_embedding",
     "scaled_fp8_quant",
     "sgmv_expand",
     "sgmv_expand_slice",
     "sgmv_shrink",
+    "silu_and_mul",
+    "silu_and_mul_per_block_quant",
+    "topk_sigmoid",
     "topk_softmax",
 ]
 
@@ -88,6 +113,64 @@ def topk_softmax(
         None,
         0.0,
     )
+
+
+def topk_sigmoid(
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    token_expert_indices: Tensor,
+    gating_output: Tensor,
+    renormalize: bool = False,
+    e_score_correction_bias: Tensor | None = None,
+    routed_scaling_factor: float = 1.0,
+    is_padding: Tensor | None = None,
+) -> None:
+    """As `llm_kernels.topk_sigmoid`, with the outputs and `is_padding` of `topk_softmax` here."""
+    _ops.topk_sigmoid(
+        topk_weights,
+        topk_ids,
+        gating_output,
+        renormalize,
+        fp32_bias(e_score_correction_bias),
+        routed_scaling_factor,
+        token_expert_indices,
+        is_padding,
+    )
+
+
+def grouped_topk(
+    scores: Tensor,
+    num_expert_group: int,
+    topk_group: int,
+    topk: int,
+    renormalize: bool,
+    routed_scaling_factor: float,
+    bias: Tensor,
+    scoring_func: int = 0,
+    is_padding: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As `llm_kernels.grouped_topk`. `scoring_func` is 0 for ready scores and 1 for a sigmoid.
+
+    A row marked in `is_padding` gets the ids -1 and, by a second launch, the weights 0.
+    """
+    if scoring_func not in (0, 1):
+        refuse("grouped_topk", "scoring_func", "be 0 or 1", scoring_func)
+    weights, ids = choice_outputs("grouped_topk", scores, topk, None)
+    _ops.grouped_topk(
+        weights,
+        ids,
+        scores,
+        renormalize,
+        fp32_bias(bias),
+        routed_scaling_factor,
+        SCORINGS["sigmoid" if scoring_func else "none"],
+        num_expert_group,
+        topk_group,
+        is_padding,
+    )
+    if is_padding is not None:
+        weights.masked_fill_(is_padding[:, None], 0.0)
+    return weights, ids
 
 
 def moe_align_block_size(
