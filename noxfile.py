@@ -18,6 +18,8 @@ from devtools.environment import Environment, for_device, managed
 nox.options.sessions = ["test"]
 nox.options.default_venv_backend = "none"
 
+# What is worth repeating on a backend's fallback kernels.
+SECOND_PASS = ["-m", "not model and not huge and not compile"]
 # The tests that every backend runs.
 BACKEND_TESTS = ("tests/conformance", "tests/test_bench_cases.py", "tests/test_gradients.py")
 NATIVE_SUFFIXES = (".cpp", ".cu", ".cuh", ".h", ".hip")
@@ -41,13 +43,13 @@ def demo(session: nox.Session) -> None:
 def test(session: nox.Session) -> None:
     """Lint, then run every test that needs no accelerator."""
     lint(session)
-    _pytest(_with_cpu_backend(session), "cpu", session.posargs, ("tests",))
+    _test_on_cpu(session, ("tests",))
 
 
 @nox.session(name="test-cpu")
 def test_cpu(session: nox.Session) -> None:
     """Run the conformance suite on the CPU backend."""
-    _pytest(_with_cpu_backend(session), "cpu", session.posargs)
+    _test_on_cpu(session, BACKEND_TESTS)
 
 
 @nox.session(name="test-cuda")
@@ -57,8 +59,7 @@ def test_cuda(session: nox.Session) -> None:
     _pytest(environment, "cuda", ["-m", "not model", *arguments])
     if not arguments:
         # Once more on the paths that older GPUs take.
-        quick = ["-m", "not model and not huge and not compile"]
-        _pytest(environment, "cuda", quick, LLM_KERNELS_CUDA_ARCH="80")
+        _pytest(environment, "cuda", SECOND_PASS, LLM_KERNELS_CUDA_ARCH="80")
 
 
 @nox.session(name="bench-cuda")
@@ -108,10 +109,14 @@ def build_cuda(session: nox.Session) -> None:
     environment.module("pytest", "tests/wheels/test_cuda.py", *session.posargs)
 
 
-def _with_cpu_backend(session: nox.Session) -> Environment:
+def _test_on_cpu(session: nox.Session, paths: tuple[str, ...]) -> None:
     environment = managed(session, "build", "test", "model")
     built = [*wheels.build_core(environment), wheels.build(environment, "kernels-cpu")]
-    return wheels.install(environment, "cpu", built)
+    environment = wheels.install(environment, "cpu", built)
+    _pytest(environment, "cpu", session.posargs, paths)
+    if not session.posargs:
+        # Once more on the kernels that a processor without AVX2 gets.
+        _pytest(environment, "cpu", SECOND_PASS, LLM_KERNELS_CPU_ISA="baseline")
 
 
 def _with_cuda_backend(session: nox.Session, group: str) -> tuple[Environment, list[str]]:
