@@ -105,7 +105,8 @@ void with_codec(const Fp8Tensors& tensors, int64_t run, const Context& context, 
     using T = decltype(element);
     constexpr int N = decltype(count)::value;
     if (native) {
-      visit(Fp8Codec<T, N, (N > 1)>{tensors.out, tensors.input, tensors.format});
+      visit(Fp8Codec<T, N, (N > 1 && device::kMayConvertFp8)>{tensors.out, tensors.input,
+                                                              tensors.format});
     } else {
       visit(Fp8Codec<T, N, false>{tensors.out, tensors.input, tensors.format});
     }

@@ -66,6 +66,8 @@ DEVICE uint32_t round_to_bf16x2(float low, float high) {
   return pair;
 }
 
+constexpr bool kMayConvertFp8 = true;
+
 // Only kernels launched where Traits::converts() holds may call this.
 DEVICE uint32_t round_to_fp8x2([[maybe_unused]] float low, [[maybe_unused]] float high) {
   uint16_t pair = 0;

@@ -3,16 +3,15 @@
 #include <algorithm>
 #include <cstdlib>
 #include <limits>
-#include <mutex>
 #include <stdexcept>
 #include <string>
 
 #include "runtime.h"
+#include "vendor/host.h"
 
 namespace llm_kernels::device {
 namespace {
 
-constexpr int kMaxDevices = 64;
 constexpr int kOldestArch = 80;
 constexpr size_t kDefaultSharedBytes = 48 * 1024;
 constexpr size_t kLeastSharedBytes = 99 * 1024;  // sm_86, sm_89 and sm_120
@@ -70,27 +69,12 @@ Traits inspect(int device) {
 }  // namespace
 
 const Traits& traits(const Context& context) {
-  static struct {
-    std::atomic<bool> known{false};
-    Traits traits;
-  } devices[kMaxDevices];
-  static std::mutex inspecting;
-
-  if (context.device >= kMaxDevices) throw std::runtime_error("llm-kernels serves 64 GPUs at most");
-  auto& device = devices[context.device];
-  if (!device.known.load(std::memory_order_acquire)) {
-    const std::lock_guard lock(inspecting);
-    if (!device.known) device.traits = inspect(context.device);
-    device.known = true;
-  }
-  return device.traits;
+  return once_per_device(context.device, [&] { return inspect(context.device); });
 }
 
 void Entry::launch(const void* argument, const Shape& shape, const Context& context) {
   const Traits& gpu = traits(context);
-  if (shape.blocks > std::numeric_limits<int32_t>::max()) {
-    throw std::runtime_error("llm-kernels: the tensors are too large for one launch");
-  }
+  expect_at_most(INT32_MAX, shape.blocks);
   const uint64_t bit = uint64_t{1} << context.device;
   if (shape.shared_bytes > kDefaultSharedBytes && !(unlocked_ & bit)) {
     check(cudaFuncSetAttribute(function_, cudaFuncAttributeMaxDynamicSharedMemorySize,
