@@ -10,8 +10,9 @@
 #   namespace llm_kernels::backend { inline void* current_stream(int32_t device); }
 #
 # and defines LLM_KERNELS_UNFUSED if the fusions are to run as their steps, with no launch() of
-# their own. The binding is the object library <TARGET>_binding, should backend.h need settings
-# of its own.
+# their own.
+#
+# The binding is the object library <TARGET>_binding, should backend.h need settings of its own.
 
 include_guard(GLOBAL)
 

@@ -1,13 +1,24 @@
-// A backend whose backend.h defines LLM_KERNELS_UNFUSED registers none of these, and defines no
-// launch() for them. Each then runs as the steps that kernels_common/_fusions.py gives it.
+// A backend whose backend.h defines LLM_KERNELS_UNFUSED has no launch() for these ops, and
+// registers only their checks. Each then runs as the steps that kernels_common/_fusions.py gives
+// it.
 #include "backend.h"
 #include "binding/steps.h"
 #include "launch/activation.h"
 
-#ifndef LLM_KERNELS_UNFUSED
-
 namespace llm_kernels::binding {
 namespace {
+
+#ifdef LLM_KERNELS_UNFUSED
+constexpr bool kFused = false;
+#else
+constexpr bool kFused = true;
+#endif
+
+template <void (*function)(Call&)>
+struct Fusion : Implementation<function> {
+  explicit Fusion(const char* name)
+      : Implementation<function>(join({kFused ? "" : "check_", name}).c_str(), name) {}
+};
 
 void fused_add_rms_norm_fp8_quant(Call& call) {
   const Tensor& out = call.output("out");
@@ -23,10 +34,12 @@ void fused_add_rms_norm_fp8_quant(Call& call) {
   const RmsNormArgs norm = check_norm(call, call.absent(), input, residual, weight, eps);
   call.check_overlaps();
 
-  if (scale.empty()) return;
-  if (out.empty()) return call.run(quant);  // rows of no columns still get their scales
-  quant.input = {};
-  call.run(RmsNormFp8Args{norm, quant});
+  if constexpr (kFused) {
+    if (scale.empty()) return;
+    if (out.empty()) return call.run(quant);  // rows of no columns still get their scales
+    quant.input = {};
+    call.run(RmsNormFp8Args{norm, quant});
+  }
 }
 
 void silu_and_mul_fp8_quant(Call& call) {
@@ -37,8 +50,10 @@ void silu_and_mul_fp8_quant(Call& call) {
   const SiluFp8Args args{quant.check(call, gated_width(quant.input))};
   call.check_overlaps();
 
-  if (quant.out.empty()) return;
-  call.run(args);
+  if constexpr (kFused) {
+    if (quant.out.empty()) return;
+    call.run(args);
+  }
 }
 
 void moe_route(Call& call) {
@@ -55,15 +70,15 @@ void moe_route(Call& call) {
       check_align(call, aligned, ids, topk.experts, block_size, expert_map, false);
   call.check_overlaps();
 
-  if (ids.empty()) return aligned.fill_for_no_ids();
-  call.run(MoeRouteArgs{topk, align});
+  if constexpr (kFused) {
+    if (ids.empty()) return aligned.fill_for_no_ids();
+    call.run(MoeRouteArgs{topk, align});
+  }
 }
 
-const Implementation<fused_add_rms_norm_fp8_quant> kNormFp8("fused_add_rms_norm_fp8_quant");
-const Implementation<silu_and_mul_fp8_quant> kSiluFp8("silu_and_mul_fp8_quant");
-const Implementation<moe_route> kRoute("moe_route");
+const Fusion<fused_add_rms_norm_fp8_quant> kNormFp8("fused_add_rms_norm_fp8_quant");
+const Fusion<silu_and_mul_fp8_quant> kSiluFp8("silu_and_mul_fp8_quant");
+const Fusion<moe_route> kRoute("moe_route");
 
 }  // namespace
 }  // namespace llm_kernels::binding
-
-#endif

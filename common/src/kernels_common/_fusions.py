@@ -22,7 +22,7 @@ def _norm_fp8(run: Run, out: Tensor, scale: Tensor, input: Tensor, *options: Any
     if residual is None:
         run(_norm.RMS_NORM, normed, input, weight, eps)
     else:
-        run(_norm.ADD_RMS_NORM, normed.copy_(input), residual, weight, eps)
+        run(_norm.ADD_RMS_NORM, normed.copy_(input.detach()), residual, weight, eps)
     run(_fp8.PER_TOKEN, out, scale, normed, scale_ub)
 
 
@@ -40,7 +40,8 @@ def _silu_fp8(run: Run, out: Tensor, scales: Tensor, input: Tensor, *options: An
 def _check_route(weights: Arg, ids: Arg, *args: Any) -> None:
     lists, logits, options, (block_size, expert_map) = args[:3], args[3], args[4:-2], args[-2:]
     _routing.check_grouped(weights, ids, logits, *options, None)
-    moe._check_align(*lists, ids, logits.shape[1], block_size, expert_map, False)
+    alignment = (*lists, ids, logits.shape[1], block_size, expert_map, False)
+    moe._check_align(*alignment)
 
 
 def _check_route_indices(*args: Any) -> None:

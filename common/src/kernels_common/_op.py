@@ -126,12 +126,16 @@ class Fusion(Op):
             name, parameters, check=check, reference=reference, check_indices=check_indices
         )
         self._steps = steps
+        # As an op, so that a native backend can put its binding's far quicker checks in its place.
+        _LIBRARY.define(f"check_{self.schema}")
+        _LIBRARY.impl(f"check_{name}", self.check, "CompositeExplicitAutograd")
+        _LIBRARY.impl(f"check_{name}", torch.library.fallthrough_kernel, "Autograd")
+        self._check_op = getattr(torch.ops.llm_kernels, f"check_{name}").default
 
     def unfused(self, *args: Any) -> None:
-        """Run `check`, then each step on the backend of the tensors' device."""
-        self.check(*args)
-        with torch.no_grad():
-            self._steps(_dispatch, *self._completed(args))
+        """Check the call, then run each step on the backend of the tensors' device."""
+        self._check_op(*args)
+        self._steps(_dispatch, *self._completed(args))
 
 
 def _dispatch(op: Op, *args: Any) -> None:

@@ -15,8 +15,8 @@ inline Exponential split_exp(F32 x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves an integer in the low bits
   constexpr float kLog2E = 1.442695041f;
   constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 0x1.0bfbe8p-15f;  // n * kLn2High is exact
-  const F32 rounded = x * kLog2E + kRounder, n = rounded - kRounder;
-  const F32 r = x - n * kLn2High - n * kLn2Low;
+  const F32 rounded = multiply_add(x, splat(kLog2E), splat(kRounder)), n = rounded - kRounder;
+  const F32 r = multiply_add(n, splat(-kLn2Low), multiply_add(n, splat(-kLn2High), x));
 
   // The Taylor series to r^7, whose remainder is below 2^-27 for |r| <= ln(2) / 2.
   constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2};
