@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from kernels_common import OPS
 from llm_kernels import __version__
 
 from . import sites
@@ -45,6 +46,28 @@ def test_doctor_notices_a_strangers_kernels_without_importing_it(host_with, tmp_
     host = host_with("right", folders=[sites.install(tmp_path / "site", wheel)])
     owner = json.loads(sites.output_of(host.command("doctor", "--json")))["kernels_name"]
     assert (owner["ours"], owner["version"]) == (False, "0.12.0")
+
+
+def test_check_reports_on_every_op(host_with):
+    text = sites.output_of(host_with("right", "no_device").command("check"))
+    assert text.startswith(f"```text\nllm-kernels {__version__}")
+    assert "reason: there is no such card" in text
+    assert re.findall(r"^(\w+) +ok, \d shapes$", text, re.MULTILINE) == list(OPS)
+    assert text.endswith(f"All {len(OPS)} ops agree.\n```\n")
+
+
+def test_check_goes_on_after_a_wrong_result(host_with):
+    done = host_with("alpha").command("check")
+    assert done.returncode == 1
+    assert re.findall(r"^(\w+) +FAILED$", done.stdout, re.MULTILINE) == list(OPS)
+    assert "  37 x 8 of 128: weights: Tensor-likes are not close" in done.stdout
+    assert "paste the report" in done.stderr
+
+
+def test_check_fails_without_a_backend(host_with):
+    done = host_with("no_device").command("check")
+    assert done.returncode == 1
+    assert "Nothing was checked: no backend serves cpu" in done.stdout
 
 
 def test_bench_times_the_chosen_ops(host_with):

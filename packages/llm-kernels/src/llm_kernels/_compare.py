@@ -22,9 +22,11 @@ _TOLERANCES: dict[str, tuple[float, float] | None] = {
 }
 
 
-def disagreement(case: Case, device: torch.device) -> str | None:
+def disagreement(case: Case, device: torch.device, *, reference_on_cpu: bool = False) -> str | None:
     """Runs `case` on the backend and on the reference, and says how they differ, if they do."""
     ours, reference = case.arguments(device), case.arguments(device)
+    if reference_on_cpu:
+        reference = tuple(map(_on_cpu, reference))
     case.op.overload(*ours)
     case.op.reference(*reference)
     rtol, atol = _TOLERANCES.get(case.op.name, (0.0, 0.0)) or (None, None)
@@ -32,10 +34,17 @@ def disagreement(case: Case, device: torch.device) -> str | None:
         if i >= len(ours) or ours[i] is None:
             continue
         try:
-            torch.testing.assert_close(_plain(ours[i]), _plain(reference[i]), rtol=rtol, atol=atol)
+            got, want = _plain(ours[i]), _plain(reference[i])
+            torch.testing.assert_close(got.to(want.device), want, rtol=rtol, atol=atol)
         except AssertionError as error:
             return f"{case.op.overload._schema.arguments[i].name}: {' '.join(str(error).split())}"
     return None
+
+
+def _on_cpu(argument: object) -> object:
+    if isinstance(argument, list):
+        return [_on_cpu(item) for item in argument]
+    return argument.cpu() if isinstance(argument, Tensor) else argument
 
 
 def _plain(tensor: Tensor) -> Tensor:

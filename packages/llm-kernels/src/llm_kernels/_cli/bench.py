@@ -13,12 +13,12 @@ from rich.table import Table
 
 from kernels_common import OPS
 
-from .._backends import SERVING, explain
+from .._backends import SERVING
 from .._cases import Arguments, Case, cases
 from .._compare import disagreement
 from .._schema import tensors_in
 from . import timing
-from .devices import name_of, served_types
+from .devices import DEVICE_HELP, choose_device, name_of
 
 # Calls take turns among copies of their arguments, so that the caches do not hold large ones.
 _ROTATED_BYTES = 128 << 20
@@ -33,7 +33,7 @@ class _Times:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: an accelerator, if any)")
+    parser.add_argument("--device", help=DEVICE_HELP)
     parser.add_argument(
         "--op",
         action="append",
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     try:
-        device = _choose_device(options.device)
+        device = choose_device(options.device)
     except RuntimeError as error:
         print(f"llm-kernels bench: {error}", file=sys.stderr)
         return 1
@@ -54,15 +54,6 @@ def run(options: argparse.Namespace) -> int:
     results = _measure_all(chosen, device)
     _print(chosen, results, device)
     return 1 if any(isinstance(result, str) for result in results) else 0
-
-
-def _choose_device(name: str | None) -> torch.device:
-    device = torch.device(name or next(iter(served_types()), "cpu"))
-    if device.type not in SERVING:
-        raise RuntimeError(f"no backend serves {device}.\n{explain(device.type)}")
-    if device.index is not None:
-        torch.get_device_module(device).set_device(device)
-    return device
 
 
 def _measure_all(chosen: list[Case], device: torch.device) -> list[_Times | str]:

@@ -4,12 +4,23 @@ import platform
 
 import torch
 
-from .._backends import SERVING
+from .._backends import SERVING, explain
+
+DEVICE_HELP = "such as cpu or cuda:1 (default: an accelerator, if any)"
 
 
 def served_types() -> list[str]:
     """The device types that have a backend, accelerators first."""
     return sorted(SERVING, key=lambda device_type: device_type == "cpu")
+
+
+def choose_device(name: str | None) -> torch.device:
+    device = torch.device(name or next(iter(served_types()), "cpu"))
+    if device.type not in SERVING:
+        raise RuntimeError(f"no backend serves {device}.\n{explain(device.type)}")
+    if device.index is not None:
+        torch.get_device_module(device).set_device(device)
+    return device
 
 
 def name_of(device: torch.device) -> str:

@@ -23,12 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    report = _report()
-    print(json.dumps(report, indent=2) if options.json else _text(report))
+    report = findings()
+    print(json.dumps(report, indent=2) if options.json else as_text(report))
     return 0 if report["ok"] else 1
 
 
-def _report() -> dict[str, Any]:
+def findings() -> dict[str, Any]:
     found = [_backend(finding) for finding in backends()]
     ok = any(backend["smoke_call"] == "ok" for backend in found)
     accelerator = torch.accelerator.current_accelerator()
@@ -75,7 +75,7 @@ def _owner_of_kernels() -> dict[str, Any] | None:
     return {"ours": ours, "version": distribution.version, "path": spec.origin}
 
 
-def _text(report: dict[str, Any]) -> str:
+def as_text(report: dict[str, Any]) -> str:
     lines = [
         f"llm-kernels {report['version']} (op spec {report['spec_version']})",
         f"torch {report['torch']}, Python {report['python']}, {report['platform']}",
