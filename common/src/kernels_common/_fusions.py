@@ -38,10 +38,11 @@ def _silu_fp8(run: Run, out: Tensor, scales: Tensor, input: Tensor, *options: An
 
 
 def _check_route(weights: Arg, ids: Arg, *args: Any) -> None:
-    lists, logits, options, (block_size, expert_map) = args[:3], args[3], args[4:-2], args[-2:]
+    sorted_ids, block_experts, padded_count, logits, *options, block_size, expert_map = args
     _routing.check_grouped(weights, ids, logits, *options, None)
-    alignment = (*lists, ids, logits.shape[1], block_size, expert_map, False)
-    moe._check_align(*alignment)
+    moe._check_align(
+        sorted_ids, block_experts, padded_count, ids, logits.shape[1], block_size, expert_map, False
+    )
 
 
 def _check_route_indices(*args: Any) -> None:
@@ -51,7 +52,7 @@ def _check_route_indices(*args: Any) -> None:
 
 
 def _route(run: Run, weights: Tensor, ids: Tensor, *args: Any) -> None:
-    lists, logits, options, (block_size, expert_map) = args[:3], args[3], args[4:-2], args[-2:]
+    lists, (logits, *options, block_size, expert_map) = args[:3], args[3:]
     run(_routing.GROUPED_TOPK, weights, ids, logits, *options)
     run(moe._ALIGN_OP, *lists, ids, logits.shape[1], block_size, expert_map)
 
