@@ -1,0 +1,194 @@
+"""Quantisation to fp8, with a static, a per-tensor or a per-token scale."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ._launch import Kernel, Tile, matrix, piece, tiles_in, unused, vector_programs
+from ._pieces.fp8_codec import TOPS, as_codes, divide, store_fp8
+from ._pieces.reductions import larger, magnitudes, row_amax
+from ._pieces.tiles import extent, load_row, load_strided, load_tile, store_strided
+
+__all__ = ["fp8_quant_per_tensor", "fp8_quant_per_token", "fp8_quant_static"]
+
+_TILE = Tile(4, 1024)
+_NARROW_TILE = Tile(32, 128)  # for a static scale whose blocks are no wider
+_MOST_PEAKS = 64  # programs that look for a tensor's amax
+
+
+@piece
+def _reciprocal(values: tl.tensor) -> tl.tensor:
+    return divide(tl.full(values.shape, 1.0, tl.float32), values)
+
+
+@Kernel
+def _quantise_static(
+    x: tl.tensor, out: tl.tensor, scale: tl.tensor,
+    outers: tl.int64, x_outer: tl.int64, out_outer: tl.int64, scale_outer: tl.int64,
+    inners: tl.int64, x_inner: tl.int64, out_inner: tl.int64, scale_inner: tl.int64,
+    lines: tl.int64, x_line: tl.int64, out_line: tl.int64, scale_line: tl.int64,
+    width: tl.int64, per_column: tl.int64, top: float,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """An item is a tile of an [outers, inners, lines, width] view of the input.
+
+    Each line has one scale or, with `per_column`, each column has, so no scale is gathered.
+    """
+    down = tl.cdiv(lines, ROWS)
+    across = tl.cdiv(width, COLUMNS)
+    for item in range(tl.program_id(0), outers * inners * down * across, tl.num_programs(0)):
+        first = item % across * COLUMNS
+        line = item // across % down * ROWS
+        plane = item // (across * down)
+        outer = plane // inners
+        inner = plane % inners
+        rows = extent(lines, line, ROWS)
+        columns = extent(width, first, COLUMNS)
+        source = x + outer * x_outer + inner * x_inner + line * x_line + first
+        scales = scale + outer * scale_outer + inner * scale_inner + line * scale_line
+        values = load_tile(source, x_line, rows, columns, ROWS, COLUMNS).to(tl.float32)
+        if per_column:
+            values *= _reciprocal(
+                load_tile(scales + first, scale_line, rows, columns, ROWS, COLUMNS)
+            )
+        else:
+            values *= _reciprocal(load_strided(scales, scale_line, rows, ROWS))[:, None]
+        target = out + outer * out_outer + inner * out_inner + line * out_line + first
+        store_fp8(target, out_line, rows, columns, values, top)
+
+
+@piece
+def _tile_of(
+    item: tl.tensor, tokens: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The first row and column of a matrix's tile number `item`, and how many of each it has."""
+    across = tl.cdiv(width, COLUMNS)
+    token = item // across * ROWS
+    first = item % across * COLUMNS
+    return token, first, extent(tokens, token, ROWS), extent(width, first, COLUMNS)
+
+
+@Kernel
+def _find_peaks(
+    x: tl.tensor, x_stride: tl.int64, peaks: tl.tensor,
+    tokens: tl.int64, width: tl.int64, tiles: tl.int64,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """An item is a tile. Each program writes the amax of those that it saw."""
+    largest = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for item in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        token, first, rows, columns = _tile_of(item, tokens, width, ROWS, COLUMNS)
+        tile = load_tile(x + token * x_stride + first, x_stride, rows, columns, ROWS, COLUMNS)
+        largest = larger(largest, magnitudes(tile))
+    tl.store(peaks + tl.program_id(0), tl.max(tl.max(largest, 1), 0))
+
+
+@Kernel
+def _quantise_per_tensor(
+    x: tl.tensor, x_stride: tl.int64, peaks: tl.tensor,
+    tokens: tl.int64, width: tl.int64, tiles: tl.int64,
+    out: tl.tensor, out_stride: tl.int64, top: float, scale: tl.tensor, programs: tl.int64,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PEAKS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Has the grid of `_find_peaks`. Every program works out the scale for itself."""
+    amaxes = load_row(peaks, programs.to(tl.int32), PEAKS)
+    scales = divide(amaxes, tl.full((PEAKS,), top, tl.float32))
+    found = tl.max(scales, 0)
+    if tl.program_id(0) == 0:
+        tl.store(scale, found)
+    # The compiler has no correctly rounded division of scalars.
+    factor = tl.max(tl.where((scales == found) & (scales > 0), _reciprocal(scales), 0.0), 0)
+    for item in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        token, first, rows, columns = _tile_of(item, tokens, width, ROWS, COLUMNS)
+        tile = load_tile(x + token * x_stride + first, x_stride, rows, columns, ROWS, COLUMNS)
+        values = tile.to(tl.float32) * factor
+        store_fp8(out + token * out_stride + first, out_stride, rows, columns, values, top)
+
+
+@Kernel
+def _quantise_per_token(
+    x: tl.tensor, x_stride: tl.int64,
+    out: tl.tensor, out_stride: tl.int64, top: float,
+    scale: tl.tensor, scale_stride: tl.int64, least_scale: float,
+    bound: tl.tensor, bounded: tl.int64,
+    tokens: tl.int64, width: tl.int64,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """An item is a few whole rows, read once for their scales and once for their codes."""
+    for item in range(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.num_programs(0)):
+        token = item * ROWS
+        rows = extent(tokens, token, ROWS)
+        source = x + token * x_stride
+        amax = row_amax(source, x_stride, rows, width, ROWS, COLUMNS)
+        if bounded:
+            most = tl.load(bound)
+            amax = tl.where(amax > most, most, amax)
+        found = larger(divide(amax, tl.full((ROWS,), top, tl.float32)), least_scale)
+        store_strided(scale + token * scale_stride, scale_stride, rows, found)
+        divisor = tl.broadcast_to(found[:, None], (ROWS, COLUMNS))
+        for first in range(0, width, COLUMNS):
+            columns = extent(width, first, COLUMNS)
+            tile = load_tile(source + first, x_stride, rows, columns, ROWS, COLUMNS)
+            values = divide(tile.to(tl.float32), divisor)
+            store_fp8(out + token * out_stride + first, out_stride, rows, columns, values, top)
+
+
+class _Axis(NamedTuple):
+    """A dimension of the input's view, and how far a step along it moves in each tensor."""
+
+    size: int
+    x: int
+    out: int
+    scale: int
+
+
+def fp8_quant_static(out: Tensor, input: Tensor, scale: Tensor) -> None:
+    if input.numel() == 0:
+        return
+    if scale.dim() != 2:
+        scale = scale.view(1, 1)
+    down, across = scale.shape
+    height, width = input.shape[0] // down, input.shape[1] // across
+    per_column = width == 1
+    if per_column:
+        scale, across, width = scale.contiguous(), 1, across
+    # Tiles run down the longest axis: the rows of a block, the blocks in a column, or in a row.
+    axes = sorted(
+        [
+            _Axis(height, input.stride(0), out.stride(0), 0),
+            _Axis(down, height * input.stride(0), height * out.stride(0), scale.stride(0)),
+            _Axis(across, width, width, scale.stride(1)),
+        ]
+    )
+    tile = _NARROW_TILE if width <= _NARROW_TILE.columns else _TILE
+    items = math.prod(axis.size for axis in axes[:2]) * tile.needed_for(axes[2].size, width)
+    codes, _, top = as_codes(out)
+    _quantise_static[vector_programs(items)](
+        input, codes, scale, *axes[0], *axes[1], *axes[2], width, per_column, top, *tile
+    )
+
+
+def fp8_quant_per_tensor(out: Tensor, scale: Tensor, input: Tensor) -> None:
+    if input.numel() == 0:
+        scale.zero_()
+        return
+    tiles = _TILE.needed_for(*input.shape)
+    programs = vector_programs(min(tiles, _MOST_PEAKS))
+    arguments = (*matrix(input), scale.new_empty(programs), *input.shape, tiles)
+    _find_peaks[programs](*arguments, *_TILE)
+    _quantise_per_tensor[programs](*arguments, *as_codes(out), scale, programs, *_TILE, _MOST_PEAKS)
+
+
+def fp8_quant_per_token(out: Tensor, scale: Tensor, input: Tensor, scale_ub: Tensor | None) -> None:
+    least_scale = 1 / (TOPS[out.dtype] * 512)
+    if input.numel() == 0:
+        scale.fill_(least_scale)
+        return
+    bound = unused(input, torch.float32) if scale_ub is None else scale_ub
+    _quantise_per_token[vector_programs(tiles_in(len(input), _TILE.rows))](
+        *matrix(input), *as_codes(out), *matrix(scale), least_scale, bound, scale_ub is not None,
+        *input.shape, *_TILE,
+    )  # fmt: skip
