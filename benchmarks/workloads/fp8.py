@@ -81,9 +81,9 @@ class PerTensor(_Quantise):
         OPS["fp8_quant_per_tensor"].reference(self.out, self.scale, self.x)
 
     def moved(self) -> int:
-        """What the cache cannot hold is read again once the scale is known."""
+        """An input that the cache cannot hold is read again once the scale is known."""
         cache: int = torch.cuda.get_device_properties().L2_cache_size
-        return super().moved() + max(0, self.x.nbytes - cache)
+        return super().moved() + (self.x.nbytes if self.x.nbytes > cache else 0)
 
 
 class PerToken(_Quantise):

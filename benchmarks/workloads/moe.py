@@ -17,7 +17,7 @@ class TopkSoftmax(Workload):
     name = "topk_softmax"
     fields = "tokens, experts, k"
     shapes = tuple((tokens, *routing) for tokens in TOKENS for routing in ((8, 2), (256, 8)))
-    odd_shapes = ((7, 60, 4), (200, 384, 8), (3000, 60, 4), (3000, 384, 8))
+    odd_shapes = ((7, 60, 4), (200, 384, 8), (3000, 60, 4), (3000, 384, 8), (5000, 64, 6))
     tolerance = 1e-6
 
     def __init__(self, tokens: int, experts: int, k: int) -> None:

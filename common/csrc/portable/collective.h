@@ -21,6 +21,16 @@ DEVICE float from_order(uint32_t order) {
   return device::float_of(order ^ (uint32_t(int32_t(~order) >> 31) | 0x80000000u));
 }
 
+// The sum of N values, kStep apart, in log N dependent steps.
+template <int N, int kStep = 1>
+DEVICE float tree_sum(const float* values) {
+  if constexpr (N == 1) {
+    return *values;
+  } else {
+    return tree_sum<N / 2, kStep>(values) + tree_sum<N - N / 2, kStep>(values + N / 2 * kStep);
+  }
+}
+
 // These reduce each aligned run of kLanes lanes, and give all of them the result.
 
 template <int kLanes>
@@ -58,24 +68,25 @@ DEVICE uint64_t lanes_max(uint64_t value) {
   }
 }
 
-// Inclusive prefix sums over the warp that stop growing at `limit`, which no value exceeds.
-DEVICE int32_t warp_scan(int32_t value, int32_t limit = INT32_MAX) {
+// Inclusive prefix sums over the warp. They stop growing at `limit`, which no value exceeds.
+DEVICE int32_t warp_scan(int32_t value, uint32_t limit = UINT32_MAX) {
   uint32_t sum = value;
 #pragma unroll
   for (int by = 1; by < device::kWarp; by *= 2) {
     const uint32_t earlier = device::shuffle_up(sum, by);
-    if (lane() >= by) sum = least(sum + earlier, uint32_t(limit));
+    if (lane() >= by) sum = least(sum + earlier, limit);
   }
   return int32_t(sum);
 }
 
 DEVICE int32_t last_lane(int32_t value) { return device::shuffle(value, device::kWarp - 1); }
 
-// The lanes whose `key`, of `bits` bits, equals this lane's.
-DEVICE device::LaneMask lanes_matching(uint32_t key, int bits) {
-  device::LaneMask same = device::ballot(true);
-#pragma unroll 4
-  for (int bit = 0; bit < bits; ++bit) {
+// The lanes whose `key` has the same kBits low bits as this lane's.
+template <int kBits>
+DEVICE device::LaneMask lanes_matching(uint32_t key) {
+  device::LaneMask same = ~device::LaneMask{0};
+#pragma unroll
+  for (int bit = 0; bit < kBits; ++bit) {
     const bool set = key >> bit & 1;
     const device::LaneMask ones = device::ballot(set);
     same &= set ? ones : ~ones;

@@ -14,7 +14,7 @@ DEVICE Times per_tensor_factor(float scale) { return {scale == 0 ? 0 : 1 / scale
 // A thread loads kDepth items of a row, then scales and stores them.
 template <class Codec, int kDepth>
 struct Stream : Kernel {
-  static constexpr int kThreads = kStreamThreads;
+  static constexpr int kThreads = 512;
   Codec codec;
   RowGrid grid;
 
@@ -81,11 +81,12 @@ struct PartialAmax : Stream<Codec, 4> {
   using Shared = PerWarp<uint32_t, kThreads>;
   int tiles;
   uint32_t* partials;
+  Pairing pairing;
 
   DEVICE void operator()(Shared& shared) const {
     float amax = 0;
     auto work = this->work(this->grid.place(device::block()));
-    await_inputs(work.from);
+    pairing.first_awaits_inputs(work.from);
     for (int64_t tile = device::block();;) {
       this->load(work);
 #pragma unroll
@@ -106,16 +107,18 @@ struct ScaleByPartials : Stream<Codec, kDepth> {
   const uint32_t* partials;
   int count;
   float* scale_out;
+  Pairing pairing;
 
   DEVICE void operator()(Shared& shared) const {
     auto work = this->work(this->grid.place(device::blocks() - 1 - device::block()));
-    await_inputs(work.from, work.to);
+    pairing.second_awaits_inputs(work.from, work.to);
+    this->load(work);
+    pairing.second_awaits_first();
     uint32_t bits = 0;
 #pragma unroll
     for (int i = 0; i < kAmaxThreads; i += kStreamThreads) {
       bits = most(bits, partials[least(i + device::thread(), count - 1)]);
     }
-    this->load(work);
     const float scale = device::float_of(block_max(bits, shared)) / max_of(this->codec.format);
     if (device::block() == 0 && device::thread() == 0) *scale_out = scale;
     this->store(work, per_tensor_factor(scale));
@@ -200,7 +203,7 @@ void with_depth(int depth, Visit&& visit) {
 }
 
 int stream_depth(int64_t items, const Context& context) {
-  return TUNE(depth, items > device::traits(context).cores * 1024 ? 4 : 1);
+  return TUNE(depth, items > device::traits(context).cores * 1024 ? 2 : 1);
 }
 
 void launch_row_scale(const Fp8Tensors& tensors, Strided<float> scales, const float* scale_ub,
@@ -208,7 +211,7 @@ void launch_row_scale(const Fp8Tensors& tensors, Strided<float> scales, const fl
   with_codec(tensors, tensors.columns, context, [&](auto codec) {
     const int64_t items = tensors.columns / codec.kElements;
     const bool few = tensors.rows <= device::traits(context).cores;
-    with_depth(TUNE(depth, few && items <= 1024 ? 2 : 4), [&](auto depth) {
+    with_depth(TUNE(depth, few && items <= 2048 ? 2 : 4), [&](auto depth) {
       const RowScale<decltype(codec), depth> kernel{{}, codec, items, scales, scale_ub, per_token};
       device::launch(kernel, tensors.rows, threads_for(ceil_div(items, depth), kRowThreads),
                      context);
@@ -243,7 +246,7 @@ void launch(const Fp8StaticArgs& args, Context& context) {
 
 void launch(const Fp8PerTensorArgs& args, Context& context) {
   const Fp8Tensors flat = flattened(args);
-  if (flat.rows == 1 && flat.columns <= TUNE(one_block, 32768)) {
+  if (flat.rows == 1 && flat.columns <= TUNE(one_block, 24576)) {
     return launch_row_scale(flat, {args.scale, 0}, nullptr, false, context);
   }
   with_codec(flat, flat.columns, context, [&](auto codec) {
@@ -251,14 +254,15 @@ void launch(const Fp8PerTensorArgs& args, Context& context) {
     const int64_t items = flat.columns / codec.kElements;
     const RowGrid tiles(flat.rows, items, TUNE(threads, kAmaxThreads), 4);
     const int count = int(least<int64_t>(
-        tiles.blocks(), least(TUNE(waves, 3) * device::traits(context).cores, kAmaxThreads)));
+        tiles.blocks(), least(TUNE(waves, 4) * device::traits(context).cores, kAmaxThreads)));
     auto* partials = static_cast<uint32_t*>(context.scratch(count * sizeof(uint32_t)));
-    device::launch(PartialAmax<Codec>{{{}, codec, tiles}, int(tiles.blocks()), partials}, count,
-                   tiles.threads, context);
+    device::launch(PartialAmax<Codec>{{{}, codec, tiles}, int(tiles.blocks()), partials, {true}},
+                   count, tiles.threads, context);
     with_depth(stream_depth(flat.rows * items, context), [&](auto depth) {
       const RowGrid grid(flat.rows, items, kStreamThreads, depth);
-      launch_rows(ScaleByPartials<Codec, depth>{{{}, codec, grid}, partials, count, args.scale},
-                  context);
+      launch_rows(
+          ScaleByPartials<Codec, depth>{{{}, codec, grid}, partials, count, args.scale, {true}},
+          context);
     });
   });
 }

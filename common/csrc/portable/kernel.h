@@ -22,16 +22,43 @@ struct Kernel {
   struct Shared {};
 };
 
-// A kernel may be started while the one before it still runs. It touches no global memory until
-// this returns. Arithmetic ahead of the wait is free, but compilers move it behind; so the wait is
-// made to depend on the addresses of the first loads, by a test that no address fails.
+// Arithmetic ahead of a wait is free, so a wait is told the addresses of the first accesses.
 template <class... Pointee>
-DEVICE void await_inputs(const Pointee*... first_loads) {
-  device::release_next();
-  if (sizeof...(Pointee) == 0 || (reinterpret_cast<uintptr_t>(first_loads) | ... | 0) != 1) {
-    device::await_previous();
-  }
+DEVICE void await_with(const Pointee*... addresses) {
+  device::await_previous((reinterpret_cast<uintptr_t>(addresses) | ... | 0));
 }
+
+// A kernel may be started while the one before it still runs. It touches no global memory until
+// this returns.
+template <class... Pointee>
+DEVICE void await_inputs(const Pointee*... addresses) {
+  device::release_next();
+  await_with(addresses...);
+}
+
+// Two launches of one op, where the second needs only scratch memory from the first. If they are
+// paired, the first lets the second start once all earlier work is complete, and the second reads
+// the op's inputs while the first still runs.
+struct Pairing {
+  bool paired;
+
+  template <class... Pointee>
+  DEVICE void first_awaits_inputs(const Pointee*... addresses) const {
+    if (!paired) device::release_next();
+    await_with(addresses...);
+    if (paired) device::release_next();
+  }
+
+  template <class... Pointee>
+  DEVICE void second_awaits_inputs(const Pointee*... addresses) const {
+    device::release_next();
+    if (!paired) await_with(addresses...);
+  }
+
+  // Comes before any write. Some thread must call it even if none has work, since the next kernel
+  // waits only for the second.
+  DEVICE void second_awaits_first() const { device::await_previous(); }
+};
 
 DEVICE int lane() { return unsigned(device::thread()) % device::kWarp; }
 DEVICE int warp() { return unsigned(device::thread()) / device::kWarp; }

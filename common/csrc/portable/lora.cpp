@@ -24,7 +24,8 @@ struct SpreadSegments : Kernel {
     const int64_t end = least(begin + block_rows, rows.tokens);
     await_inputs();
     for (int64_t first = 0, covered = 0; covered < end; first += kThreads) {
-      const SegmentLanes segments(rows, first + device::thread() - lane(), 0);
+      const SegmentLanes segments(
+          rows, SegmentLanes::entries(rows, first + device::thread() - lane()), 0);
       if (lane() == device::kWarp - 1) shared.warp_rows[warp()] = segments.end;
       device::barrier();
       int64_t own_end = covered + segments.end;
@@ -84,8 +85,8 @@ void launch(const ExpandArgs& args, Context& context) {
 
 void launch(const AddLoraArgs& args, Context& context) {
   const LoraRows rows = prepared(args.shrink.rows, context);
-  launch_with(args.shrink, rows, {bool(TUNE(paired, 1))}, context);
-  launch_with(args.expand, rows, {bool(TUNE(paired, 1))}, context);
+  launch_with(args.shrink, rows, {true}, context);
+  launch_with(args.expand, rows, {true}, context);
 }
 
 }  // namespace llm_kernels

@@ -5,13 +5,14 @@ namespace llm_kernels {
 namespace {
 
 constexpr int kMaxTeamLog = 3;
+constexpr int kDecodeTokens = 64;  // more are likely to come in runs that share an adapter
 
 // A block updates a run of columns in kTokens rows. A team of adjacent threads shares one column's
 // rank, a pack each, so that a warp reads the weights as they lie; a team has kColumns columns.
 // Adjacent tokens with one adapter share the weights they load.
 template <class T, class LowRank, int N, int kTokens, int kColumns>
 struct Expand : Kernel {
-  static constexpr int kThreads = 128;
+  static constexpr int kThreads = 256;
   ExpandArgs args;
   Pairing pairing;
   Pieces pieces;
@@ -32,49 +33,62 @@ struct Expand : Kernel {
     const auto owns = [&](int t, int c) {
       return member == 0 && first_token + t == token(t) && column(c) < slice.width;
     };
-    pairing.expand_awaits_inputs();
 
-    int32_t adapters[kTokens];
-    Pack<T, 1> old[kTokens][kColumns];
+    const T* weights[kColumns];
+    const LowRank* inputs[kTokens];
+    T* outputs[kTokens];
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) {
+      weights[c] = weight_row<T>(slice, 0, least(column(c), slice.width - 1)) + member * N;
+    }
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-#pragma unroll
-      for (int c = 0; c < kColumns; ++c) {
-        old[t][c] = Pack<T, 1>::load_or_zeros(row_of<T>(slice.full, token(t)) + column(c),
-                                              args.accumulate && owns(t, c));
-      }
-      adapters[t] = adapter_of(args.rows, token(t));
+      inputs[t] = row_of<LowRank>(slice.low_rank, token(t)) + member * N;
+      outputs[t] = row_of<T>(slice.full, token(t)) + first_column;
     }
+    const AdapterQuery query(args.rows, token(0));
+    pairing.second_awaits_inputs(query.own.words, weights[0], weights[kColumns - 1], inputs[0],
+                                 outputs[0]);
+
+    Pack<T, 1> old[kTokens][kColumns];
+#pragma unroll
+    for (int i = 0; i < kTokens * kColumns; ++i) {
+      const int t = i / kColumns, c = i % kColumns;
+      old[t][c] = Pack<T, 1>::load_or_zeros(outputs[t] + c * teams, args.accumulate && owns(t, c));
+    }
+    int32_t adapters[kTokens] = {query.answer(args.rows)};
+#pragma unroll
+    for (int t = 1; t < kTokens; ++t)
+      adapters[t] = AdapterQuery(args.rows, token(t)).answer(args.rows);
+    if (kTokens == 1 && adapters[0] < 0) return pairing.second_awaits_first();
 
     float sums[kTokens][kColumns] = {};
 #pragma unroll 1
-    for (int first = member * N; first < slice.rank; first += team * N) {
-      Pack<T, N> weights[kColumns];
+    for (int first = 0; first < slice.rank - member * N; first += team * N) {
+      Pack<T, N> w[kColumns];
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
         if (t == 0 || adapters[t] != adapters[most(t - 1, 0)]) {
 #pragma unroll
           for (int c = 0; c < kColumns; ++c) {
-            weights[c] =
-                Pack<T, N>::load_or_zeros(weight_row<T>(slice, adapters[t], column(c)) + first,
-                                          adapters[t] >= 0 && column(c) < slice.width);
+            w[c] =
+                Pack<T, N>::load_or_zeros(weights[c] + (adapters[t] * slice.adapter_stride + first),
+                                          kTokens == 1 || adapters[t] >= 0);
           }
         }
-        if (t == 0) pairing.expand_awaits_low_rank();
-        const auto input =
-            Pack<LowRank, N>::load(row_of<LowRank>(slice.low_rank, token(t)) + first);
+        if (t == 0) pairing.second_awaits_first();
+        const auto x = Pack<LowRank, N>::load(inputs[t] + first);
 #pragma unroll
         for (int i = 0; i < N; ++i) {
 #pragma unroll
-          for (int c = 0; c < kColumns; ++c) {
-            sums[t][c] = device::fma(input[i], weights[c][i], sums[t][c]);
-          }
+          for (int c = 0; c < kColumns; ++c) sums[t][c] = device::fma(x[i], w[c][i], sums[t][c]);
         }
       }
     }
 
-#pragma unroll 1
-    for (int mask = team / 2; mask > 0; mask /= 2) {
+#pragma unroll
+    for (int mask = 1; mask < 1 << kMaxTeamLog; mask *= 2) {
+      if (mask >= team) break;
 #pragma unroll
       for (int i = 0; i < kTokens * kColumns; ++i) {
         sums[i / kColumns][i % kColumns] += shuffle_xor(sums[i / kColumns][i % kColumns], mask);
@@ -83,9 +97,8 @@ struct Expand : Kernel {
 #pragma unroll
     for (int i = 0; i < kTokens * kColumns; ++i) {
       const int t = i / kColumns, c = i % kColumns;
-      if (adapters[t] >= 0 && owns(t, c)) {
-        store_float(row_of<T>(slice.full, token(t)) + column(c), old[t][c][0] + sums[t][c]);
-      }
+      if (adapters[t] >= 0 && owns(t, c))
+        store_float(outputs[t] + c * teams, old[t][c][0] + sums[t][c]);
     }
   }
 };
@@ -101,16 +114,8 @@ void launch_expand(const ExpandArgs& args, Pairing pairing, Context& context) {
     device::launch(Chosen{{}, args, pairing, pieces, Divisor(pieces.total()), team_log},
                    ceil_div(args.rows.tokens, tokens) * pieces.total(), Chosen::kThreads, context);
   };
-  const int form = TUNE(eform, args.rows.tokens <= 2 ? 2 : args.rows.tokens <= 64 ? 4 : 0);
-  if (form == 1) {
-    run(Int<1>{}, Int<1>{});
-  } else if (form == 2) {
-    run(Int<1>{}, Int<2>{});
-  } else if (form == 4) {
-    run(Int<1>{}, Int<4>{});
-  } else {
-    run(Int<4>{}, Int<4>{});
-  }
+  // Two columns a team were never 6% behind one or four, up to the sizes that tiles take over.
+  args.rows.tokens <= kDecodeTokens ? run(Int<1>{}, Int<2>{}) : run(Int<4>{}, Int<4>{});
 }
 
 }  // namespace

@@ -9,10 +9,11 @@ namespace {
 // cores. Adjacent tokens with one adapter share the weights they load.
 template <class T, int N, int kTokens, int kRanks, int kDepth>
 struct Shrink : Kernel {
-  static constexpr int kThreads = 512;
-  static constexpr int kOutputs = kTokens * kRanks;
-  struct Shared {
-    float sums[kOutputs][kThreads / device::kWarp];
+  static constexpr int kThreads = kTokens == 1 ? 512 : kAnyWarp;
+  static constexpr int kResidentBlocks = kTokens == 1 ? 2 : 0;
+  static constexpr int kOutputs = kTokens * kRanks, kWarps = kThreads / device::kWarp;
+  struct alignas(16) Shared {
+    float sums[kOutputs][kWarps];
   };
   ShrinkArgs args;
   Pairing pairing;
@@ -25,36 +26,60 @@ struct Shrink : Kernel {
     const LoraSlice& slice = piece.slice;
     const int32_t first_token = token_group * kTokens, first_rank = piece.index * kRanks;
     const auto token = [&](int t) { return least(first_token + t, int32_t(args.rows.tokens) - 1); };
-    const int step = device::threads() * N;
-    pairing.shrink_awaits_inputs();
+    const int step = device::threads() * N, own_column = device::thread() * N;
 
-    int32_t adapters[kTokens];
+    const T *inputs[kTokens], *weights[kRanks];
 #pragma unroll
-    for (int t = 0; t < kTokens; ++t) adapters[t] = adapter_of(args.rows, token(t));
+    for (int t = 0; t < kTokens; ++t) inputs[t] = row_of<T>(slice.full, token(t)) + own_column;
+#pragma unroll
+    for (int r = 0; r < kRanks; ++r) {
+      weights[r] = weight_row<T>(slice, 0, least(first_rank + r, slice.rank - 1)) + own_column;
+    }
+    const int64_t own_row = int64_t{first_token} + device::thread() / kRanks;
+    const int own_rank = first_rank + device::thread() % kRanks;
+    const bool writes =
+        device::thread() < kOutputs && own_row < args.rows.tokens && own_rank < slice.rank;
+    char* out = low_rank_at(slice, args.low_rank_type, own_row, own_rank);
+    // Warps that the block does not have add nothing.
+    for (int w = warps(); device::thread() < kOutputs && w < kWarps; ++w) {
+      shared.sums[device::thread()][w] = 0;
+    }
+    const AdapterQuery query(args.rows, token(0));
+    pairing.first_awaits_inputs(query.own.words, inputs[0], weights[0], weights[kRanks - 1], out);
+
+    int32_t adapters[kTokens] = {query.answer(args.rows)};
+#pragma unroll
+    for (int t = 1; t < kTokens; ++t)
+      adapters[t] = AdapterQuery(args.rows, token(t)).answer(args.rows);
+    if (kTokens == 1 && adapters[0] < 0) {
+      if (writes) store_low_rank<T>(out, args.low_rank_type, 0);
+      return;
+    }
 
     float sums[kTokens][kRanks] = {};
 #pragma unroll 1
-    for (int64_t first = device::thread() * N; first < slice.width; first += kDepth * step) {
-      Pack<T, N> inputs[kDepth], weights[kDepth][kRanks];
+    for (int64_t first = 0; first < slice.width - own_column; first += kDepth * step) {
+      Pack<T, N> x[kDepth], w[kDepth][kRanks];
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
         const bool fresh = t == 0 || adapters[t] != adapters[most(t - 1, 0)];
 #pragma unroll
         for (int d = 0; d < kDepth; ++d) {
           const int64_t column = first + d * step;
-          const bool present = column < slice.width && adapters[t] >= 0;
-          inputs[d] = Pack<T, N>::load_or_zeros(row_of<T>(slice.full, token(t)) + column, present);
+          const bool present =
+              (d == 0 || column < slice.width - own_column) && (kTokens == 1 || adapters[t] >= 0);
 #pragma unroll
           for (int r = 0; r < kRanks; ++r) {
-            const T* row = weight_row<T>(slice, adapters[t], least(first_rank + r, slice.rank - 1));
-            if (fresh) weights[d][r] = Pack<T, N>::load_or_zeros(row + column, present);
+            const T* from = weights[r] + (adapters[t] * slice.adapter_stride + column);
+            if (fresh) w[d][r] = Pack<T, N>::load_or_zeros(from, present);
           }
+          x[d] = Pack<T, N>::load_or_zeros(inputs[t] + column, present);
         }
 #pragma unroll
         for (int i = 0; i < kDepth * N; ++i) {
 #pragma unroll
           for (int r = 0; r < kRanks; ++r) {
-            sums[t][r] = device::fma(inputs[i / N][i % N], weights[i / N][r][i % N], sums[t][r]);
+            sums[t][r] = device::fma(x[i / N][i % N], w[i / N][r][i % N], sums[t][r]);
           }
         }
       }
@@ -62,19 +87,17 @@ struct Shrink : Kernel {
 
 #pragma unroll
     for (int i = 0; i < kOutputs; ++i) {
+      sums[i / kRanks][i % kRanks] = lanes_sum<device::kWarp>(sums[i / kRanks][i % kRanks]);
+    }
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) {
       const int t = i / kRanks;
-      const float sum = lanes_sum<device::kWarp>(sums[t][i % kRanks]);
-      if (lane() == 0) shared.sums[i][warp()] = adapters[t] < 0 ? 0 : sum * args.scale;
+      if (lane() == 0)
+        shared.sums[i][warp()] = adapters[t] < 0 ? 0 : sums[t][i % kRanks] * args.scale;
     }
     device::barrier();
-    const int i = device::thread();
-    const int64_t row = int64_t{first_token} + i / kRanks;
-    const int column = first_rank + i % kRanks;
-    if (i >= kOutputs || row >= args.rows.tokens || column >= slice.rank) return;
-    float sum = 0;
-#pragma unroll
-    for (int w = 0; w < kThreads / device::kWarp; ++w) sum += w < warps() ? shared.sums[i][w] : 0;
-    store_low_rank<T>(slice, args.low_rank_type, row, column, sum);
+    if (writes)
+      store_low_rank<T>(out, args.low_rank_type, tree_sum<kWarps>(shared.sums[device::thread()]));
   }
 };
 
@@ -82,29 +105,22 @@ struct Shrink : Kernel {
 
 void launch_portable(const ShrinkArgs& args, Pairing pairing, Context& context) {
   with_pack(args.type, wide_operands(args), [&](auto element, auto count) {
-    const auto run = [&](auto tokens, auto ranks, auto depth, int max_threads) {
-      constexpr int N = decltype(count)::value;
+    constexpr int N = decltype(count)::value;
+    const auto run = [&](auto tokens, auto ranks, auto depth) {
       const Pieces pieces(args,
                           [&](const LoraSlice& slice) { return ceil_div(slice.rank, ranks); });
       const Shrink<decltype(element), N, tokens, ranks, depth> kernel{
           {}, args, pairing, pieces, Divisor(pieces.total())};
       device::launch(kernel, ceil_div(args.rows.tokens, tokens) * pieces.total(),
-                     threads_for(ceil_div(args.slices[0].width, N * depth), max_threads), context);
+                     threads_for(ceil_div(args.slices[0].width, N * depth), kernel.kThreads),
+                     context);
     };
     const int64_t outputs = args.rows.tokens * top_rank(args) * args.slice_count;
     const int cores = device::traits(context).cores;
-    const int form = TUNE(form, outputs <= 2 * cores ? 1 : outputs <= 64 * cores ? 4 : 0);
-    if (form == 1) {
-      run(Int<1>{}, Int<1>{}, Int<4>{}, 512);
-    } else if (form == 11) {
-      run(Int<1>{}, Int<1>{}, Int<2>{}, 512);
-    } else if (form == 2) {
-      run(Int<1>{}, Int<2>{}, Int<2>{}, 512);
-    } else if (form == 4) {
-      run(Int<1>{}, Int<4>{}, Int<2>{}, 512);
-    } else {
-      run(Int<4>{}, Int<8>{}, Int<1>{}, 64);
-    }
+    // More ranks a block save reading the input again, but were slower while cores stood idle.
+    if (outputs <= cores) return run(Int<1>{}, Int<1>{}, Int<2>{});
+    if (outputs <= 64 * cores) return run(Int<1>{}, Int<2>{}, Int<2>{});
+    run(Int<4>{}, Int<8>{}, Int<1>{});
   });
 }
 

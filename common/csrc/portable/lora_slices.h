@@ -1,4 +1,4 @@
-// Weight tensors side by side in one launch, and the order of the two launches of add_lora.
+// Weight tensors side by side in one launch.
 #pragma once
 
 #include "launch/lora.h"
@@ -75,36 +75,19 @@ DEVICE const T* weight_row(const LoraSlice& slice, int32_t adapter, int64_t row)
          row * slice.row_stride;
 }
 
-template <class T>
-DEVICE void store_low_rank(const LoraSlice& slice, Float type, int64_t row, int column,
-                           float value) {
-  if (type == Float::f32) {
-    row_of<float>(slice.low_rank, row)[column] = value;
-  } else {
-    store_float(row_of<T>(slice.low_rank, row) + column, value);
-  }
+DEVICE char* low_rank_at(const LoraSlice& slice, Float type, int64_t row, int column) {
+  return static_cast<char*>(slice.low_rank.data) +
+         (row * slice.low_rank.stride + column) * size_of(type);
 }
 
-// In add_lora the expand needs only the low-rank tensor from the shrink. So a paired shrink lets
-// the expand start once all earlier work is complete, and the expand fetches indices, weights and
-// the old output while the shrink runs.
-struct Pairing {
-  bool paired;
-
-  DEVICE void shrink_awaits_inputs() const {
-    if (!paired) device::release_next();
-    device::await_previous();
-    if (paired) device::release_next();
+template <class T>
+DEVICE void store_low_rank(char* to, Float type, float value) {
+  if (type == Float::f32) {
+    *reinterpret_cast<float*>(to) = value;
+  } else {
+    store_float(reinterpret_cast<T*>(to), value);
   }
-
-  DEVICE void expand_awaits_inputs() const {
-    device::release_next();
-    if (!paired) device::await_previous();
-  }
-
-  // Every block calls this, even an idle one: the next kernel waits only for the expand.
-  DEVICE void expand_awaits_low_rank() const { device::await_previous(); }
-};
+}
 
 // The kernels that run anywhere. They take segments only up to kMaxScannedSegments.
 void launch_portable(const ShrinkArgs& args, Pairing pairing, Context& context);

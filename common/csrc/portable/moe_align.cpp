@@ -1,346 +1,299 @@
-// A stable counting sort of the flat ids by expert. Each block sorts one chunk of the ids. It needs
-// every bucket's count before its chunk and in all: for few ids every block counts them itself, in
-// one launch; for many, a first launch counts each chunk.
-#include "launch/moe.h"
-#include "portable/collective.h"
-#include "portable/indexing.h"
+// Each sorting block places one id a thread. It needs every bucket's count ahead of its ids and in
+// all, and it counts the stretch of ids around its own itself: so one stretch takes one launch.
+// With more, a first launch counts each stretch, and with very many a second adds those counts up.
+#include "portable/bucket_sort.h"
 
 namespace llm_kernels {
 namespace {
 
 constexpr int kMaxBuckets = kMaxExperts + 1;
-constexpr int kBatch = 8;  // ids that a thread has in flight
+constexpr int kBatch = 8;  // loads that a thread has in flight
 
-struct Buckets {
-  IndexTable ids;
+// On an H200, one block marks this many places in about the time that its ids take to arrive.
+constexpr int kMostPrefilled = 2048;
+// Counting this many ids in every block takes as long as a counting launch.
+constexpr int kMostInOneLaunch = 12288;
+
+// Ids that lie one after another, and need no map.
+template <class Id>
+struct PlainIds {
+  const Id* ids;
+
+  DEVICE const void* address(int32_t position) const { return ids + position; }
+
+  // The buckets of the ids at first, first + kStep and so on, short of `end`.
+  template <int kStep, int N>
+  DEVICE void find(const Buckets& buckets, int32_t first, int32_t end, int32_t (&found)[N]) const {
+    Id values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = i * kStep < end - first ? (ids + first)[i * kStep] : -2;
+#pragma unroll
+    for (int i = 0; i < N; ++i) found[i] = buckets.unmapped(values[i]);
+  }
+};
+
+struct AnyIds {
   Divisor columns;
-  Indices expert_map;
-  int32_t size, count;  // ids, and buckets
-  int32_t shift;        // bucket - id
 
-  // The buckets of the ids at first, first + step and so on; -1 if dropped, or from `end` up.
-  template <int N>
-  DEVICE void find(int64_t first, int step, int32_t end, int32_t (&buckets)[N]) const {
-    int64_t values[N];
+  DEVICE const void* address(int32_t) const { return nullptr; }
+
+  template <int kStep, int N>
+  DEVICE void find(const Buckets& buckets, int32_t first, int32_t end, int32_t (&found)[N]) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const auto [row, column] =
-          columns.divide(int32_t(least<int64_t>(first + i * step, size - 1)));
-      values[i] = entry(ids, row, column).read();
+      const bool present = i * kStep < end - first;
+      const auto [row, column] = columns.divide(present ? first + i * kStep : 0);
+      const int32_t bucket = buckets.unmapped(entry(buckets.args.topk_ids, row, column).read());
+      found[i] = present ? bucket : buckets.count;
     }
+    if (!buckets.args.expert_map.data) return;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      buckets[i] = first + i * step < end ? or_none(uint64_t(values[i]) + shift, count) : -1;
-    }
-    if (!expert_map.data) return;
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = read(expert_map, most(buckets[i], 0));
-#pragma unroll
-    for (int i = 0; i < N; ++i) buckets[i] = buckets[i] < 0 ? -1 : or_none(values[i], count);
+    for (int32_t& bucket : found) bucket = buckets.mapped(bucket);
   }
+};
 
-  // Has the block call visit(position, bucket) for the kept ids in [begin, end).
-  template <int N, class Visit>
-  DEVICE void visit_all(int32_t begin, int32_t end, Visit visit) const {
-    const int step = device::threads();
+// Has a block count the ids in [begin, end): those short of `split` into `earlier`, and the rest
+// into `later`. All three lie a multiple of kThreads from `begin`, unless they are the ids' end.
+template <int kThreads, class Ids>
+DEVICE void count_ids(const Buckets& buckets, const Ids& ids, int32_t begin, int32_t split,
+                      int32_t end, int32_t* earlier, int32_t* later) {
 #pragma unroll 1
-    for (int64_t first = int64_t{begin} + device::thread(); first < end; first += N * step) {
-      int32_t buckets[N];
-      find(first, step, end, buckets);
+  for (int32_t first = begin;; first += kBatch * kThreads) {
+    int32_t found[kBatch];
+    ids.template find<kThreads>(buckets, first + device::thread(), end, found);
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (buckets[i] >= 0) visit(int32_t(first + i * step), buckets[i]);
-      }
+    for (int i = 0; i < kBatch; ++i) {
+      device::add_shared((i * kThreads < split - first ? earlier : later)[found[i]], 1);
     }
+    if (end - first <= kBatch * kThreads) break;
+  }
+}
+
+struct Stretches {
+  int size_log;
+  int32_t count;
+  int32_t* counts;  // [count, buckets]
+  bool summed;      // whether each row includes the rows before it
+
+  DEVICE int32_t begin(int stretch) const { return stretch << size_log; }
+  DEVICE int32_t end(int stretch, int32_t ids) const {
+    return begin(stretch) + least(1 << size_log, ids - begin(stretch));
   }
 };
 
-struct Chunks {
-  int32_t size, count;
-  int32_t* counts;  // [chunks, buckets], or null if each block counts for itself
-
-  DEVICE int32_t begin(int chunk, int32_t ids) const {
-    return int32_t(least<int64_t>(int64_t{chunk} * size, ids));
-  }
-};
-
-struct CountChunks : Kernel {
-  static constexpr int kThreads = 512;
+template <class Ids>
+struct CountStretch : Kernel {
+  static constexpr int kThreads = 256;
   struct Shared {
-    int32_t counts[kMaxBuckets];
+    int32_t counts[kMaxBuckets + 1];
   };
   Buckets buckets;
-  Chunks chunks;
+  Ids ids;
+  Stretches stretches;
+  Pairing pairing;
 
   DEVICE void operator()(Shared& shared) const {
-    const int chunk = device::block();
-    for (int b = device::thread(); b < buckets.count; b += kThreads) shared.counts[b] = 0;
+    const int stretch = device::block();
+    const int32_t begin = stretches.begin(stretch);
+    int32_t* row = stretches.counts + int64_t{stretch} * buckets.count;
+#pragma unroll 1
+    for (int b = device::thread(); b <= buckets.count; b += kThreads) shared.counts[b] = 0;
     device::barrier();
-    await_inputs();
-    buckets.visit_all<2>(chunks.begin(chunk, buckets.size), chunks.begin(chunk + 1, buckets.size),
-                         [&](int32_t, int32_t b) { device::add_shared(shared.counts[b], 1); });
+    pairing.first_awaits_inputs(ids.address(begin + device::thread()), row);
+    count_ids<kThreads>(buckets, ids, begin, 0, stretches.end(stretch, buckets.ids), shared.counts,
+                        shared.counts);
     device::barrier();
-    for (int b = device::thread(); b < buckets.count; b += kThreads) {
-      chunks.counts[chunk * buckets.count + b] = shared.counts[b];
-    }
+#pragma unroll 1
+    for (int b = device::thread(); b < buckets.count; b += kThreads) row[b] = shared.counts[b];
   }
 };
 
-// How many ids of one bucket each warp holds in the current round, a byte a warp.
-template <int kThreads>
-struct WarpCounts {
-  static constexpr int kWords = ceil_div(kThreads / device::kWarp, 4);
-  alignas(least(16, 4 * kWords)) uint32_t words[kWords];
-
-  DEVICE void set(int count) { reinterpret_cast<uint8_t*>(words)[warp()] = uint8_t(count); }
-
-  DEVICE int in_earlier_warps() const {
-    uint32_t halves = 0;
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      const int bytes = clamp(warp() - 4 * i, 0, 4);
-      const uint32_t word = words[i] & uint32_t((uint64_t{1} << 8 * bytes) - 1);
-      halves += (word & 0x00FF00FF) + (word >> 8 & 0x00FF00FF);
-    }
-    return (halves & 0xFFFF) + (halves >> 16);
-  }
-};
-
-// A round places one id a thread: after its bucket's earlier rounds, earlier warps and earlier
-// lanes. Padding and tails are spread over all blocks, including any that have no chunk.
-template <int kCapacity, int kMaxThreads>
-struct Align : Kernel {
-  static constexpr int kThreads = kMaxThreads;
+// A block turns one bucket's counts into running totals.
+struct SumStretches : Kernel {
+  static constexpr int kThreads = 256;
   struct Shared {
-    WarpCounts<kThreads> round[kCapacity];
-    int32_t next[kCapacity];  // the count before the chunk; then the bucket's next free place
-    int32_t end[kCapacity];   // the count from the chunk on; then where the bucket's ids end
     PerWarp<int32_t, kThreads> scan;
-    int32_t padded_count;
+    int32_t total;
   };
-  MoeAlignArgs args;
-  Buckets buckets;
-  Chunks chunks;
-  Divisor block_size;
-  int bucket_bits;  // enough for any bucket + 1
+  Stretches stretches;
 
-  DEVICE int32_t padding_after(int32_t count) const {
-    const int32_t rest = block_size.divide(count).rest;
-    return rest == 0 ? 0 : args.block_size - rest;
-  }
-
-  DEVICE void count(Shared& shared, int32_t begin, int32_t own) const {
-    if (chunks.counts) return add_up_chunks(shared);
-    const auto add = [&](int32_t position, int32_t b) {
-      device::add_shared(position < begin ? shared.next[b] : shared.end[b], 1);
-    };
-    if (begin == 0 && buckets.size <= device::threads()) {
-      if (own >= 0) add(0, own);
-    } else if (buckets.size <= device::threads()) {
-      buckets.visit_all<1>(0, buckets.size, add);
-    } else {
-      buckets.visit_all<kBatch>(0, buckets.size, add);
+  DEVICE void operator()(Shared& shared) const {
+    await_inputs();
+    for (int32_t first = 0, total = 0; first < stretches.count; first += kThreads) {
+      const int64_t stretch = first + device::thread();
+      int32_t* count = stretches.counts + stretch * device::blocks() + device::block();
+      total += block_scan(stretch < stretches.count ? *count : 0, shared.scan);
+      if (stretch < stretches.count) *count = total;
+      if (device::thread() == kThreads - 1) shared.total = total;
+      device::barrier();
+      total = shared.total;
     }
   }
+};
 
-  // Threads lie across the buckets, and those left over share out the chunks.
-  DEVICE void add_up_chunks(Shared& shared) const {
-    const int across = least(buckets.count, kThreads), down = kThreads / across;
-    const int first = device::thread() / across;
-    if (first >= down) return;
-    for (int b = device::thread() % across; b < buckets.count; b += across) {
-      int32_t before = 0, all = 0;
-      for (int base = first; base < chunks.count; base += 16 * down) {
+// Blocks past the `sorters` write the padding and the tails. Where one block is enough, it marks
+// all outputs unused while its ids are on their way.
+template <class Ids, int kCapacity, int kBlockThreads>
+struct Align : Kernel {
+  static constexpr int kThreads = kBlockThreads;
+  using Shared = BlockSort<kCapacity, kThreads>;
+  Buckets buckets;
+  Ids ids;
+  Stretches stretches;
+  Pairing pairing;
+  int sorters;
+  int across_log;  // threads that lie across the buckets when they add up the stretches
+
+  DEVICE void add_other_stretches(Shared& sort, int own) const {
+    const int across = 1 << across_log, down = kThreads >> across_log;
+    const int first = device::thread() >> across_log;
+#pragma unroll 1
+    for (int b = device::thread() & (across - 1); b < buckets.count; b += across) {
+      const auto at = [&](int stretch) {
+        return stretches.counts[int64_t{stretch} * buckets.count + b];
+      };
+      int32_t earlier = 0, later = 0;
+      if (stretches.summed) {
+        if (first > 0) return;
+        earlier = own > 0 ? at(own - 1) : 0;
+        later = at(stretches.count - 1) - (own >= 0 ? at(own) : 0);
+      } else {
+#pragma unroll 1
+        for (int base = first; base < stretches.count; base += 2 * kBatch * down) {
+          int32_t found[2 * kBatch];
+          const int32_t* next = stretches.counts + base * buckets.count + b;
 #pragma unroll
-        for (int i = 0; i < 16; ++i) {
-          const int chunk = base + i * down;
-          const int32_t found = chunks.counts[least(chunk, chunks.count - 1) * buckets.count + b];
-          all += chunk < chunks.count ? found : 0;
-          before += chunk < least(chunks.count, device::block()) ? found : 0;
+          for (int i = 0; i < 2 * kBatch; ++i, next += down * buckets.count) {
+            found[i] = base + i * down < stretches.count ? *next : 0;
+          }
+#pragma unroll
+          for (int i = 0; i < 2 * kBatch; ++i) {
+            if (base + i * down < own) earlier += found[i];
+            if (base + i * down > own) later += found[i];
+          }
         }
       }
-      device::add_shared(shared.next[b], before);
-      device::add_shared(shared.end[b], all - before);
+      device::add_shared(sort.earlier[b], earlier);
+      device::add_shared(sort.later[b], later);
     }
   }
 
-  // Turns the counts into places. A thread takes `each` adjacent buckets.
-  DEVICE void lay_out(Shared& shared, int each) const {
-    const int first = device::thread() * each, last = least(first + each, buckets.count);
-    int32_t padded = 0;
+  // A warp pads a bucket.
+  DEVICE void fill(const Shared& sort) const {
+    constexpr int kWarps = kThreads / device::kWarp;
+    const int filler = device::block() - sorters, fillers = device::blocks() - sorters;
 #pragma unroll 1
-    for (int b = first; b < last; ++b) {
-      const int32_t total = shared.next[b] + shared.end[b];
-      padded += total + padding_after(total);
-    }
-    int32_t start =
-        (buckets.count <= device::kWarp ? warp_scan(padded) : block_scan(padded, shared.scan)) -
-        padded;
+    for (int b = filler * kWarps + warp(); b < buckets.count; b += fillers * kWarps) {
+      const uint32_t end = buckets.padded(sort.later[b]);
 #pragma unroll 1
-    for (int b = first; b < last; ++b) {
-      const int32_t next = start + shared.next[b], end = next + shared.end[b];
-      shared.next[b] = next;
-      shared.end[b] = end;
-      start = end + padding_after(end);
-      if (b == buckets.count - 1) shared.padded_count = start;
+      for (uint32_t i = uint32_t(sort.later[b]) + lane(); i < end; i += device::kWarp) {
+        buckets.args.sorted_ids[i] = buckets.ids;
+      }
     }
+    buckets.fill_tails(sort.padded_count, filler * kThreads + device::thread(), fillers * kThreads);
   }
 
-  DEVICE void fill_unused(const Shared& shared) const {
-    const int64_t first = int64_t{device::block()} * device::threads() + device::thread();
-    const int step = device::blocks() * device::threads();
-    const int32_t used = shared.padded_count;
-    if (first == 0) *args.padded_count = used;
-#pragma unroll 1
-    for (int64_t i = first; i < int64_t{buckets.count} * args.block_size; i += step) {
-      const auto [b, slot] = block_size.divide(i);
-      const int32_t end = shared.end[b];
-      if (slot < padding_after(end)) args.sorted_ids[end + slot] = buckets.size;
-    }
-#pragma unroll 1
-    for (int64_t i = used + first; i < args.sorted_size; i += step)
-      args.sorted_ids[i] = buckets.size;
-#pragma unroll 1
-    for (int64_t i = block_size.divide(used).whole + first; i < args.block_experts_size;
-         i += step) {
-      args.block_experts[i] = -1;
-    }
-  }
-
-  DEVICE void operator()(Shared& shared) const {
-    const int32_t begin = chunks.begin(device::block(), buckets.size);
-    const int32_t end = chunks.begin(device::block() + 1, buckets.size);
-    const int step = device::threads(), each = (buckets.count + step - 1) / step;
-    for (int b = device::thread(); b < buckets.count; b += step) {
-      shared.round[b] = {};
-      shared.next[b] = shared.end[b] = 0;
-    }
-    device::barrier();
-    await_inputs();
+  DEVICE void operator()(Shared& sort) const {
+    const bool sorts = device::block() < sorters;
+    const int32_t first = sorts ? device::block() * kThreads : 0,
+                  position = first + device::thread();
+    // A filler has no stretch of its own, unless there is but one.
+    const int stretch = sorts || !stretches.counts ? first >> stretches.size_log : -1;
+    sort.clear(buckets);
+    pairing.second_awaits_inputs(ids.address(position));
 
     int32_t own[1];
-    buckets.find(int64_t{begin} + device::thread(), 0, end, own);
-    count(shared, begin, own[0]);
-    for (int64_t first = begin;; first += step) {
-      const int32_t b = own[0];
-      const bool last = first + step >= end;
-      if (!last) buckets.find(first + step + device::thread(), 0, end, own);
-      const device::LaneMask same = lanes_matching(b + 1, bucket_bits);
-      const int rank = device::count_lanes(same & lanes_below());
-      const bool leads = b >= 0 && rank == 0;
-      if (leads) shared.round[b].set(device::count_lanes(same));
-      device::barrier();
-      if (first == begin) {
-        lay_out(shared, each);
-        device::barrier();
-      }
-      if (b >= 0) {
-        const int32_t place = shared.next[b] + shared.round[b].in_earlier_warps() + rank;
-        args.sorted_ids[place] = int32_t(first + device::thread());
-        const auto [block, slot] = block_size.divide(place);
-        if (slot == 0) args.block_experts[block] = b - buckets.shift;
-      }
-      if (last) break;
-      device::barrier();
-      if (leads) {
-        device::add_shared(shared.next[b], device::count_lanes(same));
-        shared.round[b].set(0);
-      }
-      device::barrier();
+    ids.template find<0>(buckets, position, buckets.ids, own);
+    if (device::blocks() == 1) {
+      buckets.fill_tails(0, device::thread(), kThreads);
+      device::add_shared(sort.later[own[0]], 1);
+    } else if (stretch >= 0) {
+      count_ids<kThreads>(buckets, ids, stretches.begin(stretch), first,
+                          stretches.end(stretch, buckets.ids), sort.earlier, sort.later);
     }
-    fill_unused(shared);
+    const int rank = sort.enter(buckets, own[0]);
+    if (stretches.counts) {
+      pairing.second_awaits_first();
+      add_other_stretches(sort, stretch);
+    }
+    sort.lay_out(buckets, (buckets.count + kThreads - 1) / kThreads);
+    if (!sorts) return fill(sort);
+    sort.place(buckets, position, own[0], rank);
+    if (position == 0) *buckets.args.padded_count = sort.padded_count;
   }
 };
 
-// Up to a warp of ids need no counters: comparing them bit by bit tells each lane which lanes come
-// before it. Every warp of every block does that, and then fills its share of the outputs.
+template <class Ids, int kBits>
 struct AlignWarp : Kernel {
   static constexpr int kThreads = 256;
-  MoeAlignArgs args;
   Buckets buckets;
-  Divisor block_size;
-  int bucket_bits;
+  Ids ids;
 
   DEVICE void operator()(Shared&) const {
-    const int32_t first = device::block() * kThreads + device::thread();
-    const auto [own_block, own_slot] = block_size.divide(first);
-    const int32_t first_block = block_size.divide(first - lane()).whole;
-    const int32_t last_block = block_size.divide(first - lane() + device::kWarp - 1).whole;
-    await_inputs();
-
-    int32_t b[1];
-    buckets.find(lane(), 0, buckets.size, b);
-    device::LaneMask same = device::ballot(b[0] >= 0), smaller = 0;
-#pragma unroll 4
-    for (int bit = bucket_bits - 1; bit >= 0; --bit) {
-      const bool set = b[0] >> bit & 1;
-      const device::LaneMask ones = device::ballot(set);
-      smaller |= set ? same & ~ones : 0;
-      same &= set ? ones : ~ones;
-    }
-    const auto [whole, slot] = block_size.divide(device::count_lanes(same & lanes_below()));
-    const device::LaneMask leaders = device::ballot(b[0] >= 0 && slot == 0);
-    const int32_t block = b[0] < 0 ? -1 : device::count_lanes(leaders & smaller) + whole;
-    const int32_t used = device::count_lanes(leaders);
-
-    // A thread fills its own place unless an id goes there.
-    bool taken = false;
-    for (int32_t at = first_block; at <= least(last_block, used - 1); ++at) {
-      const int32_t size = device::count_lanes(device::ballot(block == at));
-      taken |= at == own_block && own_slot < size;
-    }
-    if (first < args.sorted_size && !taken) args.sorted_ids[first] = buckets.size;
-    if (first >= used && first < args.block_experts_size) args.block_experts[first] = -1;
-    if (first == 0) *args.padded_count = used * args.block_size;
-    if (first < device::kWarp && block >= 0) {
-      args.sorted_ids[block * args.block_size + slot] = lane();
-      if (slot == 0) args.block_experts[block] = b[0] - buckets.shift;
-    }
+    await_inputs(ids.address(device::thread()));
+    int32_t own[1];
+    ids.template find<0>(buckets, device::thread(), buckets.ids, own);
+    buckets.fill_tails(0, device::thread(), kThreads);
+    device::barrier();
+    if (warp() == 0) sort_in_warp<kBits>(buckets, own[0]);
   }
 };
 
-template <int kCapacity, int kThreads>
-void launch_align(const MoeAlignArgs& args, const Buckets& buckets, Context& context) {
-  const bool counted = buckets.size > TUNE(one_launch, 4096);
-  const int threads =
-      counted ? kThreads : threads_for(most(buckets.size, most(buckets.count, 128)), kThreads);
-  Chunks chunks{};
-  chunks.size = int32_t(
-      round_up(ceil_div(buckets.size, least(TUNE(chunks, 64), 32768 / buckets.count)), threads));
-  chunks.count = int32_t(ceil_div(buckets.size, chunks.size));
-  if (counted) {
-    chunks.counts =
-        static_cast<int32_t*>(context.scratch(sizeof(int32_t) * chunks.count * buckets.count));
-    device::launch(CountChunks{{}, buckets, chunks}, chunks.count, CountChunks::kThreads, context);
+template <int kCapacity, int kThreads, class Ids>
+void launch_align(const Buckets& buckets, const Ids& ids, Context& context) {
+  const device::Traits& gpu = device::traits(context);
+  const int32_t places = most(buckets.args.sorted_size, buckets.args.block_experts_size);
+  const bool short_outputs = places <= kMostPrefilled;
+  if (short_outputs && buckets.ids <= gpu.warp) {
+    const AlignWarp<Ids, ceil_log2(kCapacity)> kernel{{}, buckets, ids};
+    return device::launch(kernel, 1, kernel.kThreads, context);
   }
-  const int64_t unused =
-      most<int64_t>(int64_t{buckets.count} * args.block_size, args.sorted_size - buckets.size);
+
+  Stretches stretches{30, 1, nullptr, false};
+  Pairing pairing{false};
+  if (buckets.ids > kMostInOneLaunch) {
+    stretches.size_log = buckets.ids > 8 << 11 ? 12 : 11;
+    stretches.count = int32_t(ceil_div(buckets.ids, 1 << stretches.size_log));
+    const int64_t cells = int64_t{stretches.count} * buckets.count;
+    stretches.counts = static_cast<int32_t*>(context.scratch(cells * sizeof(int32_t)));
+    stretches.summed = cells > 32 * kThreads;
+    pairing.paired = !stretches.summed;
+    device::launch(CountStretch<Ids>{{}, buckets, ids, stretches, pairing}, stretches.count,
+                   CountStretch<Ids>::kThreads, context);
+    if (stretches.summed) {
+      device::launch(SumStretches{{}, stretches}, buckets.count, SumStretches::kThreads, context);
+    }
+  }
+  const int sorters = int(ceil_div(buckets.ids, kThreads));
+  const int64_t unused = most<int64_t>(int64_t{buckets.count} * gpu.warp, places - buckets.ids);
   const int64_t fillers =
-      least<int64_t>(ceil_div(unused, TUNE(fill, 1) * threads), device::traits(context).cores);
-  const Align<kCapacity, kThreads> kernel{
-      {}, args, buckets, chunks, Divisor(args.block_size), ceil_log2(buckets.count + 1)};
-  device::launch(kernel, most<int64_t>(chunks.count, fillers), threads, context);
+      short_outputs && sorters == 1 ? 0 : least<int64_t>(ceil_div(unused, 4 * kThreads), gpu.cores);
+  const int across_log = least(ceil_log2(buckets.count), ceil_log2(kThreads));
+  device::launch(
+      Align<Ids, kCapacity, kThreads>{{}, buckets, ids, stretches, pairing, sorters, across_log},
+      sorters + fillers, kThreads, context);
+}
+
+template <class Ids>
+void launch_reading(const Buckets& buckets, const Ids& ids, Context& context) {
+  if (buckets.count <= 16) return launch_align<16, 256>(buckets, ids, context);
+  if (buckets.count <= 512) return launch_align<512, 256>(buckets, ids, context);
+  // With more than four warps, the counts would not fit in 64 KB.
+  launch_align<kMaxBuckets, least(128, 4 * device::kWarp)>(buckets, ids, context);
 }
 
 }  // namespace
 
 void launch(const MoeAlignArgs& args, Context& context) {
-  const int32_t shift = args.keep_unrouted;
-  const Buckets buckets{args.topk_ids,        Divisor(args.k),      args.expert_map,
-                        args.tokens * args.k, args.experts + shift, shift};
-  const int32_t places = most(args.sorted_size, args.block_experts_size);
-  if (buckets.size <= TUNE(one_warp, device::traits(context).warp) && places <= 1 << 16) {
-    const AlignWarp kernel{{}, args, buckets, Divisor(args.block_size), ceil_log2(buckets.count)};
-    device::launch(kernel, ceil_div(places, kernel.kThreads), kernel.kThreads, context);
-  } else if (buckets.count > 1024) {
-    launch_align<kMaxBuckets, 128>(args, buckets, context);
-  } else if (TUNE(threads, 512) == 1024) {
-    launch_align<512, 1024>(args, buckets, context);
-  } else if (TUNE(threads, 512) == 256) {
-    launch_align<1024, 256>(args, buckets, context);
-  } else {
-    launch_align<1024, 512>(args, buckets, context);
+  const Buckets buckets(args);
+  const IndexTable& table = args.topk_ids;
+  const bool plain = !args.expert_map.data && (args.k == 1 || table.column_stride == 1) &&
+                     (args.tokens == 1 || table.row_stride == args.k);
+  if (!plain) return launch_reading(buckets, AnyIds{Divisor(args.k)}, context);
+  if (table.wide) {
+    return launch_reading(buckets, PlainIds<int64_t>{static_cast<int64_t*>(table.data)}, context);
   }
+  launch_reading(buckets, PlainIds<int32_t>{static_cast<int32_t*>(table.data)}, context);
 }
 
 }  // namespace llm_kernels

@@ -1,13 +1,11 @@
-// Picking the largest few of many scores, which a group of threads holds in registers.
+// Picking the k largest of many scores, which a group of threads holds in registers.
 #pragma once
-
-#include <utility>
 
 #include "portable/collective.h"
 
 namespace llm_kernels {
 
-// kLanes threads that reduce together: part of a warp, a warp, or a whole block.
+// kLanes threads that work together: part of a warp, a warp, or a whole block.
 template <int kLanes>
 class Group {
  public:
@@ -23,8 +21,16 @@ class Group {
 
   DEVICE explicit Group(Shared& shared) : shared_(shared) {}
 
+  static DEVICE int member() { return unsigned(device::thread()) % kLanes; }
+
+  // Makes the members' writes to shared memory visible to each other.
+  static DEVICE void sync() { kBlock ? device::barrier() : device::sync_warp(); }
+
   DEVICE uint64_t max(uint64_t key) { return max(key, shared_.keys); }
-  DEVICE float max(float value) { return from_order(max(order_of(value), shared_.orders)); }
+
+  DEVICE float max(float value) {
+    return kLanes == 1 ? value : from_order(max(order_of(value), shared_.orders));
+  }
 
   DEVICE float sum(float value) {
     if constexpr (kBlock) {
@@ -48,65 +54,91 @@ class Group {
   int turn_ = 0;
 };
 
-// A score and an index in one integer, larger for a higher score and then for a lower index.
-// 0 stands for no entry.
-DEVICE uint64_t key_of(float score, int32_t index) {
-  return uint64_t{order_of(score)} << 32 | ~uint32_t(index);
+// An order and an index in one integer, larger for a higher order and then for a lower index.
+DEVICE uint64_t key_of(uint32_t order, int32_t index) {
+  return uint64_t{order} << 32 | ~uint32_t(index);
 }
-DEVICE float score_of(uint64_t key) { return from_order(uint32_t(key >> 32)); }
+
 DEVICE int32_t index_of(uint64_t key) { return int32_t(~uint32_t(key)); }
 
-// Batcher's odd-even merge sort on N values.
-template <int N>
-struct SortingNetwork {
-  int size = 0, low[N * N] = {}, high[N * N] = {};
+// The shared memory of one group's selection. Member m holds the orders of the indices m,
+// m + kLanes and so on; the order 0 marks an index that cannot be chosen.
+template <int kLanes, int kEach>
+struct Selection {
+  static constexpr bool kWholeWarp = kLanes == device::kWarp;
+  using Orders = uint32_t[kEach];
 
-  constexpr SortingNetwork() {
-    for (int run = 1; run < N; run *= 2) {
-      for (int gap = run; gap > 0; gap /= 2) {
-        for (int i = 0; i + gap < N; ++i) {
-          const bool leads = (i / gap % 2 == 0) == (gap == run);
-          if (leads && i / (2 * run) == (i + gap) / (2 * run))
-            low[size] = i, high[size++] = i + gap;
-        }
-      }
-    }
-  }
-};
+  alignas(kWholeWarp ? 16 : 8) uint64_t shortlist[kWholeWarp ? kLanes : 1];
+  uint32_t all_orders[kWholeWarp ? kLanes * kEach : 1];
+  uint16_t chosen[kLanes * kEach];  // the result, best first
 
-// A thread's keys. Sorted once, they offer their best in the first place, and give it up by a
-// shift, so that a round of selection is one reduction and no search.
-template <int N>
-struct Candidates {
-  uint64_t keys[N];
-
-  DEVICE void sort() { sort(std::make_integer_sequence<int, SortingNetwork<N>().size>{}); }
-
-  // Removes the best key of the whole group and returns it to every thread.
-  template <int kLanes>
-  DEVICE uint64_t take_best(Group<kLanes>& group) {
-    const uint64_t best = group.max(keys[0]);
-    const bool mine = index_of(keys[0]) == index_of(best);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (mine) keys[i] = i + 1 < N ? keys[least(i + 1, N - 1)] : 0;
-    }
-    return best;
+  DEVICE void select(Group<kLanes>& group, Orders& orders, int k) {
+    bool done = false;
+    if constexpr (kWholeWarp) done = 2 * k <= kLanes && by_shortlist(orders, k);
+    if (!done) by_rounds(group, orders, k);
+    group.sync();
   }
 
  private:
-  template <int kLow, int kHigh>
-  DEVICE void order() {
-    const uint64_t a = keys[kLow], b = keys[kHigh];
-    keys[kLow] = a < b ? b : a;
-    keys[kHigh] = a < b ? a : b;
+  // At least k orders reach the k-th largest of the lanes' maxima, and seldom many more. Those go
+  // on a shortlist, where each lane ranks one. Fails if ties make them more than the lanes.
+  DEVICE bool by_shortlist(const Orders& orders, int k) {
+    uint32_t best = 0, bar = 0, passing = 0;
+    shortlist[lane()] = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) best = most(best, all_orders[i * kLanes + lane()] = orders[i]);
+#pragma unroll 2
+    for (int round = 0; round < k; ++round) {
+      bar = device::warp_max(best);
+      if (best == bar) best = 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) passing |= orders[i] >= most(bar, 1u) ? 1u << i : 0;
+    device::sync_warp();
+
+    int count = 0;
+    for (device::LaneMask offering = device::ballot(passing != 0); offering;) {
+      const int place = count + device::count_lanes(offering & lanes_below());
+      count += device::count_lanes(offering);
+      if (count > kLanes) return false;
+      const int index = device::first_lane(passing | 1u << (kEach - 1)) * kLanes + lane();
+      const uint64_t key = key_of(all_orders[index], index);
+      if (passing) shortlist[place] = key;
+      passing &= passing - 1;
+      offering = device::ballot(passing != 0);
+    }
+    device::sync_warp();
+
+    const uint64_t own = shortlist[lane()];
+    int rank = 0;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kRun) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) rank += shortlist[first + i] > own;
+    }
+    if (rank < k) chosen[rank] = uint16_t(index_of(own));
+    return true;
   }
 
-  template <int... kStep>
-  DEVICE void sort(std::integer_sequence<int, kStep...>) {
-    [[maybe_unused]] constexpr SortingNetwork<N> kNetwork;
-    (order<kNetwork.low[kStep], kNetwork.high[kStep]>(), ...);
+  DEVICE void by_rounds(Group<kLanes>& group, Orders& orders, int k) {
+#pragma unroll 1
+    for (int round = 0; round < k; ++round) {
+      uint32_t best = 0;
+      int at = 0;
+#pragma unroll
+      for (const uint32_t order : orders) best = most(best, order);
+#pragma unroll
+      for (int i = kEach - 1; i >= 0; --i) at = orders[i] == best ? i * kLanes : at;
+      const int index = index_of(group.max(key_of(best, at + group.member())));
+      if (group.member() == 0) chosen[round] = uint16_t(index);
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (index - group.member() == i * kLanes) orders[i] = 0;
+      }
+    }
   }
+
+  static constexpr int kRun = 8;  // of the shortlist, read at once
 };
 
 }  // namespace llm_kernels

@@ -20,6 +20,7 @@ DEVICE int threads() { return blockDim.x; }
 DEVICE int block() { return blockIdx.x; }
 DEVICE int blocks() { return gridDim.x; }
 DEVICE void barrier() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void add_shared(int32_t& counter, int32_t amount) { atomicAdd(&counter, amount); }
 
 // One 16-byte store to global memory. Left to itself, the compiler sometimes makes it four.
@@ -83,15 +84,33 @@ DEVICE uint32_t round_to_fp8x2([[maybe_unused]] float low, [[maybe_unused]] floa
   return pair;
 }
 
+#ifdef LLM_KERNELS_TUNING
+DEVICE uint32_t release_mode() {
+  uint32_t n;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(n));
+  return n & 3;
+}
+#else
+DEVICE uint32_t release_mode() { return 0; }
+#endif
 DEVICE void release_next() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  if (release_mode() == 0) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
 DEVICE void await_previous() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (release_mode() == 1) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// The compiler would compute `addresses` after the wait, so the wait depends on them, by a test
+// that no address fails. The vote shows the compiler that the warp stays together.
+DEVICE void await_previous([[maybe_unused]] uintptr_t addresses) {
+#if __CUDA_ARCH__ >= 900
+  if (__any_sync(kAllLanes, addresses != 1)) await_previous();
 #endif
 }
 

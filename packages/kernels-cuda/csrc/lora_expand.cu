@@ -1,13 +1,16 @@
-#include "portable/lora_rows.h"
-#include "portable/lora_slices.h"
+#include "portable/lora_tiles.h"
 #include "tensor_core.h"
 
 namespace llm_kernels {
 namespace {
 
-constexpr int kTileThreads = 256;
-constexpr int kWarpColumns = 32, kBlockColumns = kTileThreads / device::kWarp * kWarpColumns;
-constexpr int kChunk = 32;  // ranks that a 16-byte load by each lane covers
+constexpr int kMaxTileRows = 256;
+constexpr int kGroup = 32;  // columns, and
+constexpr int kChunk = 32;  // ranks, that a 16-byte access by each lane covers
+
+// On an H200 the portable kernel is 0.4 to 0.8 us ahead up to here, and over 1 us behind at twice
+// this.
+constexpr int kUntiledProductsPerCore = 16384;
 
 // Eight elements rounded to T, of which the first `count` exist.
 template <class T, bool kAligned, class From>
@@ -27,23 +30,27 @@ DEVICE Pack<T, 8> load_eight(const From* from, int count) {
   }
 }
 
-// A block updates kBlockColumns columns in a tile of kRows rows with one adapter, in one pass: the
-// sums start from the old output. Ranks and columns are dealt to the fragments in a permuted order,
-// such that a lane's weights and its outputs are each 16 adjacent bytes, and move straight between
-// global memory and registers. Only the low-rank rows, which all warps need, pass through shared
-// memory. kChunks chunks of weights are in flight at a time.
-template <class T, int kRows, int kChunks, bool kAligned>
+// A block updates a run of columns in a tile of rows with one adapter, in one pass: the sums start
+// from the old output. A warp keeps the weights of kGroups groups of columns in registers and walks
+// down the tile 16 rows a step, loading kAhead steps ahead. Ranks and columns are dealt to the
+// fragments in a permuted order, such that a lane's weights and its outputs are each 16 adjacent
+// bytes, and move straight between global memory and registers. Only the low-rank rows, which all
+// warps need, pass through shared memory. Registers hold kChunks chunks of the weights; a higher
+// rank loads them in turn.
+template <class T, int kWarps, int kGroups, int kChunks, int kAhead, bool kLines, bool kAligned>
 struct TileExpand : Kernel {
-  static constexpr int kThreads = kTileThreads;
-  static constexpr int kResidentBlocks = kRows * kChunks >= 64 ? 2 : 3;
-  static constexpr int kRowTiles = kRows / 16;
+  static constexpr int kThreads = kWarps * device::kWarp;
+  static constexpr int kRegisters = kGroups * (8 * kAhead + 16 * kChunks + 16) + 32;
+  static constexpr int kResidentBlocks = 65536 / kThreads / kRegisters;
+  static constexpr int kColumns = kWarps * kGroups * kGroup;
 
   struct alignas(16) Fragment {
     uint32_t words[4];
   };
-  using Staged = Fragment[kRowTiles][2][device::kWarp];  // one chunk of the low-rank rows
-  using Weights = Pack<T, 8>[kChunks][4];
-  using Rows = Tiler<kRows, kThreads>;
+  using Staged = Fragment[2][device::kWarp];  // one chunk of 16 low-rank rows
+  using Weights = Pack<T, 8>[kGroups][kChunks][4];
+  using Step = Pack<T, 8>[2][kGroups];
+  using Rows = Tiler<kMaxTileRows, kThreads>;
   struct alignas(16) Shared {  // the staged chunks follow
     typename Rows::Shared rows;
   };
@@ -52,36 +59,73 @@ struct TileExpand : Kernel {
   Pairing pairing;
   Rows tiler;
   Pieces pieces;
-  Divisor piece_count;
+  Divisor piece_count, chunks;
 
-  // Column c of fragment n is the warp's column 8 * (c / 2) + 2 * n + c % 2.
-  DEVICE void load_weights(const LoraSlice& slice, int adapter, int64_t warp_column, int chunk,
-                           Weights& weights) const {
-    const int64_t column = warp_column + fragment_row() / 2 * 8 + fragment_row() % 2;
+  // Column c of fragment n is the group's column 8 * (c / 2) + 2 * n + c % 2. `columns` and `ranks`
+  // count from the lane's first.
+  static DEVICE void load_weights(const T* from, int stride, int columns, int ranks, Weights& to) {
 #pragma unroll
-    for (int i = 0; i < 4 * kChunks; ++i) {
-      const int n = i / kChunks, c = i % kChunks, rank = (chunk + c) * kChunk + fragment_part() * 8;
-      weights[c][n] = load_eight<T, kAligned>(weight_row<T>(slice, adapter, column + 2 * n) + rank,
-                                              column < slice.width ? slice.rank - rank : 0);
+    for (int i = 0; i < 4 * kGroups; ++i) {
+      const int g = i / 4, n = i % 4;
+      const T* row = nth_row(from, g * kGroup + 2 * n, stride);
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) {
+        to[g][c][n] = load_eight<T, kAligned>(row + c * kChunk,
+                                              g * kGroup < columns ? ranks - c * kChunk : 0);
+      }
     }
   }
 
   template <class LowRank>
-  DEVICE void stage(const LoraSlice& slice, const Tile& tile, int chunks, Staged* staged) const {
-    for (int job = warp(); job < chunks * kRowTiles; job += kThreads / device::kWarp) {
-      const int chunk = job / kRowTiles, m = job % kRowTiles;
+  DEVICE void stage(const LoraSlice& slice, const Tile& tile, Staged* staged) const {
+    const int jobs = unsigned(tile.size + 15) / 16 * int(chunks.value());
+#pragma unroll 1
+    for (int job = warp(); job < jobs; job += kWarps) {
+      const auto [step, chunk] = chunks.divide(job);
       const int rank = chunk * kChunk + fragment_part() * 8;
+      const LowRank* first = static_cast<const LowRank*>(slice.low_rank.data) + rank;
       Pack<T, 8> rows[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int row = tile.row(least(m * 16 + half * 8 + fragment_row(), tile.size - 1));
+        const int row = tile.row(least(step * 16 + half * 8 + fragment_row(), tile.size - 1));
         rows[half] =
-            load_eight<T, kAligned>(row_of<LowRank>(slice.low_rank, row) + rank, slice.rank - rank);
+            load_eight<T, kAligned>(nth_row(first, row, slice.low_rank.stride), slice.rank - rank);
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        staged[chunk][m][i][lane()] = {rows[0].words[2 * i], rows[1].words[2 * i],
-                                       rows[0].words[2 * i + 1], rows[1].words[2 * i + 1]};
+        staged[job][i][lane()] = {rows[0].words[2 * i], rows[1].words[2 * i],
+                                  rows[0].words[2 * i + 1], rows[1].words[2 * i + 1]};
+      }
+    }
+  }
+
+  static DEVICE void multiply(const Staged* staged, int count, const Weights& weights,
+                              float (&sums)[kGroups][4][4]) {
+#pragma unroll
+    for (int i = 0; i < 2 * kChunks; ++i) {
+      const int c = i / 2, half = i % 2;
+      if (kChunks == 4 && c > 0 && c >= count) break;
+      const Fragment left = staged[c][half][lane()];
+#pragma unroll
+      for (int j = 0; j < 4 * kGroups; ++j) {
+        const uint32_t* right = weights[j / 4][c][j % 4].words + 2 * half;
+        multiply_add<T>(sums[j / 4][j % 4], left.words, right[0], right[1]);
+      }
+    }
+  }
+
+  // With kLines, an access takes both groups of a row, which make a cache line: the lanes of
+  // fragment rows 2i and 2i + 1 take one group each, of first the one row and then the other. This
+  // trades between that order and the fragments', either way.
+  static DEVICE void trade(Step& packs) {
+    if constexpr (kLines) {
+      const bool odd = fragment_row() % 2;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        uint32_t &first = packs[i / 4][0].words[i % 4], &second = packs[i / 4][1].words[i % 4];
+        const uint32_t received = device::shuffle_xor(odd ? first : second, 4);
+        first = odd ? received : first;
+        second = odd ? second : received;
       }
     }
   }
@@ -90,102 +134,167 @@ struct TileExpand : Kernel {
     const auto [slot, number] = piece_count.divide(device::block());
     const auto piece = pieces.find(args, number);
     const LoraSlice& slice = piece.slice;
-    const int64_t warp_column = int64_t{piece.index} * kBlockColumns + warp() * kWarpColumns;
-    const int64_t column = warp_column + fragment_part() * 8;
-    const int chunks = (slice.rank + kChunk - 1) / kChunk;
+    const int first_column = piece.index * kColumns + warp() * kGroups * kGroup;
+    const int weight_column = first_column + fragment_row() / 2 * 8 + fragment_row() % 2;
+    const int own_column = first_column + lane() % (kLines ? 8 : 4) * 8;
+    const int own_row = kLines ? fragment_row() / 2 * 2 : fragment_row();
+    const int width = int(slice.width), stride = int(slice.row_stride);
+    const int ranks = slice.rank - fragment_part() * 8, chunk_count = int(chunks.value());
+    const T* weights_at = weight_row<T>(slice, 0, weight_column) + fragment_part() * 8;
+    T* out = static_cast<T*>(slice.full.data) + own_column;
     Staged* staged = reinterpret_cast<Staged*>(&shared + 1);
-    tiler.prepare(shared.rows);
-    pairing.expand_awaits_inputs();
+    const auto query = tiler.prepare(slot, shared.rows);
+    pairing.second_awaits_inputs(query.address(), weights_at, out);
 
-    const Tile tile = tiler.find(slot, shared.rows);
-    if (tile.size == 0 || tile.adapter < 0) return pairing.expand_awaits_low_rank();
-    const auto owns = [&](int i) {
-      return 8 * i + fragment_row() < tile.size && column < slice.width;
+    const Tile tile = tiler.find(query, shared.rows);
+    if (tile.size == 0 || tile.adapter < 0) return pairing.second_awaits_first();
+
+    // Calls visit(pack, its address, whether it exists) for the lane's part of 16 rows.
+    const auto each = [&](Step& packs, int first_row, auto visit) {
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        const int half = i / kGroups, g = i % kGroups, column = kLines ? 0 : g * kGroup;
+        const int row = first_row + own_row + 8 * half + (kLines ? g : 0);
+        visit(packs[half][g], nth_row(out, tile.row(row), slice.full.stride) + column,
+              row < tile.size && own_column + column < width);
+      }
     };
-    const auto output = [&](int i) {
-      return row_of<T>(slice.full, tile.row(least(8 * i + fragment_row(), tile.size - 1))) + column;
+    const auto load = [&](Step& packs, int first_row) {
+      if (first_row >= tile.size) return;
+      each(packs, first_row, [&](Pack<T, 8>& pack, const T* from, bool exists) {
+        pack = Pack<T, 8>::load_or_zeros(from, exists && args.accumulate);
+      });
     };
 
     Weights weights;
-    load_weights(slice, tile.adapter, warp_column, 0, weights);
-    Pack<T, 8> old[2 * kRowTiles];
+    Step old[kAhead] = {};
+    weights_at += tile.adapter * slice.adapter_stride;
+    load_weights(weights_at, stride, width - weight_column, ranks, weights);
 #pragma unroll
-    for (int i = 0; i < 2 * kRowTiles; ++i) {
-      old[i] = Pack<T, 8>::load_or_zeros(output(i), args.accumulate && owns(i));
-    }
-    pairing.expand_awaits_low_rank();
-    args.low_rank_type == Float::f32 ? stage<float>(slice, tile, chunks, staged)
-                                     : stage<T>(slice, tile, chunks, staged);
+    for (int i = 0; i < kAhead; ++i) load(old[i], 16 * i);
+    pairing.second_awaits_first();
+    args.low_rank_type == Float::f32 ? stage<float>(slice, tile, staged)
+                                     : stage<T>(slice, tile, staged);
     device::barrier();
 
-    float sums[kRowTiles][4][4];
-    const auto sum = [&](int i, int j) -> float& { return sums[i / 2][j / 2][i % 2 * 2 + j % 2]; };
+#pragma unroll 1
+    for (int row = 0; first_column < width;) {
 #pragma unroll
-    for (int i = 0; i < 2 * kRowTiles * 8; ++i) sum(i / 8, i % 8) = old[i / 8][i % 8];
+      for (Step& packs : old) {
+        float sums[kGroups][4][4];
+        const auto sum = [&](int half, int g, int c) -> float& {
+          return sums[g][c / 2][2 * half + c % 2];
+        };
+        trade(packs);
+#pragma unroll
+        for (int i = 0; i < 16 * kGroups; ++i)
+          sum(i / 8 % 2, i / 16, i % 8) = packs[i / 8 % 2][i / 16][i % 8];
+        load(packs, row + 16 * kAhead);
 
-    for (int first = 0;;) {
-#pragma unroll
-      for (int c = 0; c < kChunks; ++c) {
-        if (c > 0 && first + c >= chunks) break;
-#pragma unroll
-        for (int i = 0; i < 2 * kRowTiles; ++i) {
-          const int m = i % kRowTiles, half = i / kRowTiles;
-          const Fragment left = staged[first + c][m][half][lane()];
-#pragma unroll
-          for (int n = 0; n < 4; ++n) {
-            multiply_add<T>(sums[m][n], left.words, weights[c][n].words[2 * half],
-                            weights[c][n].words[2 * half + 1]);
+        if constexpr (kChunks < 4 && kAligned) {
+          multiply(staged, chunk_count, weights, sums);
+        } else {
+#pragma unroll 1
+          for (int first = 0; first < chunk_count; first += kChunks) {
+            if (chunk_count > kChunks && (row > 0 || first > 0)) {
+              load_weights(weights_at + first * kChunk, stride, width - weight_column,
+                           ranks - first * kChunk, weights);
+            }
+            multiply(staged + first, chunk_count - first, weights, sums);
           }
         }
-      }
-      if ((first += kChunks) >= chunks) break;
-      load_weights(slice, tile.adapter, warp_column, first, weights);
-    }
 
+        Step results;
 #pragma unroll
-    for (int i = 0; i < 2 * kRowTiles; ++i) {
-      float values[8];
+        for (int i = 0; i < 2 * kGroups; ++i) {
+          float values[8];
 #pragma unroll
-      for (int j = 0; j < 8; ++j) values[j] = sum(i, j);
-      if (owns(i)) Pack<T, 8>::round(values).store(output(i));
+          for (int c = 0; c < 8; ++c) values[c] = sum(i % 2, i / 2, c);
+          results[i % 2][i / 2] = Pack<T, 8>::round(values);
+        }
+        trade(results);
+        each(results, row, [](const Pack<T, 8>& pack, T* to, bool exists) {
+          if (exists) pack.store(to);
+        });
+        if ((row += 16) >= tile.size) return;
+        staged += chunk_count;
+      }
     }
   }
 };
 
-template <int kRows, int kChunks, bool kAligned = true>
+template <int kWarps, int kGroups, int kChunks, int kAhead, bool kLines = false,
+          bool kAligned = true>
 void launch_tiles(const ExpandArgs& args, Pairing pairing, Context& context) {
   with_half_type(args.type, [&](auto element) {
-    using Chosen = TileExpand<decltype(element), kRows, kChunks, kAligned>;
-    const typename Chosen::Rows tiler(args.rows);
+#ifdef LLM_KERNELS_TUNING
+    using Chosen = TileExpand<Bf16, kWarps, kGroups, kChunks, kAhead, kLines, kAligned>;
+    if (args.type == Float::f16) return launch_portable(args, pairing, context);
+#else
+    using Chosen = TileExpand<decltype(element), kWarps, kGroups, kChunks, kAhead, kLines, kAligned>;
+#endif
     const Pieces pieces(
-        args, [](const LoraSlice& slice) { return ceil_div(slice.width, kBlockColumns); });
-    const size_t bytes = sizeof(typename Chosen::Shared) +
-                         ceil_div(top_rank(args), kChunk) * sizeof(typename Chosen::Staged);
-    device::launch(Chosen{{}, args, pairing, tiler, pieces, Divisor(pieces.total())},
-                   {tiler.slots() * pieces.total(), kTileThreads, bytes}, context);
+        args, [](const LoraSlice& slice) { return ceil_div(slice.width, Chosen::kColumns); });
+    const Divisor chunks(ceil_div(top_rank(args), kChunk));
+    const auto staged_bytes = [&](int rows) {
+      return rows / 16 * chunks.value() * sizeof(typename Chosen::Staged);
+    };
+    int rows = 16;
+    while (rows < 128 && staged_bytes(2 * rows) <= 32768 &&
+           likely_tiles(args.rows, rows) * pieces.total() >
+               Chosen::kResidentBlocks * device::traits(context).cores) {
+      rows *= 2;
+    }
+    rows = TUNE(rows, rows);
+    const typename Chosen::Rows tiler(args.rows, rows);
+    device::launch(Chosen{{}, args, pairing, tiler, pieces, Divisor(pieces.total()), chunks},
+                   {tiler.slots() * pieces.total(), Chosen::kThreads,
+                    sizeof(typename Chosen::Shared) + staged_bytes(rows)},
+                   context);
   });
+}
+
+template <int kWarps, int kGroups, int kAhead, bool kLines = false>
+void launch_by_rank(const ExpandArgs& args, Pairing pairing, Context& context) {
+  const int rank = top_rank(args);
+  if (rank <= kChunk)
+    return launch_tiles<kWarps, kGroups, 1, kAhead, kLines>(args, pairing, context);
+  if (rank <= 2 * kChunk)
+    return launch_tiles<kWarps, kGroups, 2, kAhead, kLines>(args, pairing, context);
+  launch_tiles<kWarps, kGroups, 4, kAhead, kLines>(args, pairing, context);
 }
 
 }  // namespace
 
 void launch_best(const ExpandArgs& args, Pairing pairing, Context& context) {
-  const int64_t tokens = args.rows.tokens;
-  const bool wide_output = all_slices(
-      args, [&](const LoraSlice& slice) { return wide_rows(args.type, slice.full, slice.width); });
-  int tile = tokens <= 8 ? 0 : tokens <= 128 ? 16 : tokens <= 1024 ? 32 : 64;
-  if (args.type == Float::f32 || !wide_output || !Tiler<16, 256>::serves(args.rows)) tile = 0;
-  tile = TUNE(etile, tile);
-  const bool low = top_rank(args) <= kChunk;
-  if (tile == 0) return launch_portable(args, pairing, context);
-  if (!wide_operands(args)) return launch_tiles<32, 1, false>(args, pairing, context);
-  if (tile == 16)
-    return low ? launch_tiles<16, 1>(args, pairing, context)
-               : launch_tiles<16, 2>(args, pairing, context);
-  if (tile == 32)
-    return low ? launch_tiles<32, 1>(args, pairing, context)
-               : launch_tiles<32, 2>(args, pairing, context);
-  return low ? launch_tiles<64, 1>(args, pairing, context)
-             : launch_tiles<64, 2>(args, pairing, context);
+  int64_t weights = 0;
+  const bool wide_output = all_slices(args, [&](const LoraSlice& slice) {
+    weights += slice.width * slice.rank;
+    return wide_rows(args.type, slice.full, slice.width);
+  });
+  const bool few =
+      double(weights) * args.rows.tokens <= kUntiledProductsPerCore * device::traits(context).cores;
+  if (TUNE(untiled, few) || args.type == Float::f32 || !wide_output || !short_strides(args) ||
+      !can_tile(args.rows)) {
+    return launch_portable(args, pairing, context);
+  }
+  if (!wide_operands(args)) return launch_tiles<8, 1, 1, 2, false, false>(args, pairing, context);
+  switch (TUNE(etile, 1)) {
+    case 1:
+      return launch_by_rank<8, 1, 2>(args, pairing, context);
+    case 2:
+      return launch_by_rank<8, 1, 4>(args, pairing, context);
+    case 3:
+      return launch_by_rank<4, 2, 2>(args, pairing, context);
+    case 4:
+      return launch_by_rank<4, 2, 2, true>(args, pairing, context);
+    case 5:
+      return launch_by_rank<8, 2, 2, true>(args, pairing, context);
+    case 6:
+      return launch_by_rank<4, 2, 3, true>(args, pairing, context);
+    case 7:
+      return launch_by_rank<4, 1, 2>(args, pairing, context);
+  }
 }
 
 }  // namespace llm_kernels

@@ -1,35 +1,50 @@
-#include "portable/lora_rows.h"
-#include "portable/lora_slices.h"
+#include "cluster.h"
+#include "portable/lora_tiles.h"
 #include "tensor_core.h"
 
 namespace llm_kernels {
 namespace {
 
+constexpr int kUnit = 32;  // columns that a 16-byte load by each lane covers
+
+constexpr int kMaxSplit = 8;  // the largest cluster that every GPU with clusters takes
+
+// Blocks over the blocks that the GPU holds. Above 1, since likely_tiles() overcounts even
+// segments.
+constexpr double kOneWave = 1.1;
+
+// On an H200 the portable kernel takes 1.2 to 3.2 us up to here, and a tile 2.0 to 3.5.
+constexpr int kUntiledOutputsPerCore = 8;
+
 // A block multiplies a tile of kRows rows with one adapter by kRanks rows of its weights, the
-// slices' ranks counting as one axis. Both stream through a ring of kStages stages of kDepth
-// columns. Warps split the tile's rows and ranks, and those left over split each stage's columns.
+// slices' ranks counting as one axis. The rows form kBands bands, in each of which kWarps warps
+// take turns along the hidden dimension, kDepth units at a time. Both operands go straight from
+// global memory into fragments, which permutes a unit's columns alike in both; so the loop has no
+// barrier.
 //
-// To fill the GPU from few tiles, a cluster of blocks splits the hidden dimension. Each warp sends
-// its sums to the block that owns the row, which adds them in a fixed order.
-template <class T, int kRows, int kRanks, int kRowWarps, int kRankWarps, int kDepth, int kStages>
+// To fill the GPU from few tiles, a cluster of blocks splits the hidden dimension further. Row r
+// belongs to block r % split, which gets the others' sums and adds them in a fixed order.
+template <class T, int kRows, int kRanks, int kDepth, int kWarps, int kResident, int kBands>
 struct TileShrink : Kernel {
-  static constexpr int kThreads = 256;
-  static constexpr int kResidentBlocks = 2;
-  static constexpr int kDepthWarps = kThreads / device::kWarp / (kRowWarps * kRankWarps);
-  static constexpr int kRowTiles = kRows / kRowWarps / 16, kRankTiles = kRanks / kRankWarps / 8;
-  static constexpr int kPacks = kDepth / 8;            // 16-byte packs in a row of a stage
-  static constexpr int kCopyRows = kThreads / kPacks;  // rows that one round of copies covers
-  static constexpr int kCopies = (kRows + kRanks) / kCopyRows;
-  static constexpr int kStageBytes = (kRows + kRanks) * kDepth * 2;
-  static constexpr int kPitch = kRanks + 8;  // of the sums: spreads a fragment over the banks
-  static constexpr int kSumBytes = kDepthWarps * kRows * kPitch * 4;
-  static_assert((kRows + kRanks) % kCopyRows == 0 && kDepth % (32 * kDepthWarps) == 0);
+  static constexpr int kThreads = kBands * kWarps * device::kWarp;
+  static constexpr int kResidentBlocks = kResident;
+  static constexpr int kBandRows = kRows / kBands, kRowTiles = kBandRows / 16,
+                       kRankTiles = kRanks / 8;
+  static constexpr int kPitch = kRanks | 8;           // spreads a fragment over the banks
+  static constexpr int kRowStep = kThreads / kRanks;  // between the rows that a thread adds up
 
   using Rows = Tiler<kRows, kThreads>;
-  struct alignas(128) Shared {  // the ring follows, then a cluster's sums
+  using Sums = float[kRowTiles][kRankTiles][4];
+  struct Shared {
+    alignas(8) float by_warp[kWarps][kRows][kPitch];
+    float by_block[kRows][kRanks];  // row (block * kRows + r) / split holds that block's row r
+    Mailbox mailbox;
     typename Rows::Shared rows;
   };
-  using Sums = float[kRowTiles][kRankTiles][4];
+
+  struct Sources {
+    const T *rows[2 * kRowTiles], *weights[kRankTiles];
+  };
 
   ShrinkArgs args;
   Pairing pairing;
@@ -37,226 +52,195 @@ struct TileShrink : Kernel {
   Pieces ranks;
   Divisor rank_blocks;
   int split_log;
-  int64_t block_columns;
-  int sums_offset;  // from the ring; a lone block reuses the ring
+  int block_units;
 
-  // Swizzled, so that the same pack of eight rows lies in eight different banks.
-  static DEVICE uint32_t pack_offset(int row, int pack) {
-    return (row * kPacks + (pack ^ (row & 7))) * 16;
-  }
-
-  DEVICE void multiply_stage(uint32_t stage, int size, Sums& sums) const {
-    const int row = warp() % kRowWarps * kRowTiles * 16;
-    const int rank = warp() / kRowWarps % kRankWarps * kRankTiles * 8;
-    if (row >= size) return;
+  template <int kUnits, class Load>
+  static DEVICE void multiply(const Sources& from, int units, Sums& sums, Load load) {
+    Pack<T, 8> x[kUnits][2 * kRowTiles], w[kUnits][kRankTiles];
 #pragma unroll
-    for (int first = 0; first < kPacks; first += 4 * kDepthWarps) {
-      const int pack = first + warp() / (kRowWarps * kRankWarps) * 4;
-      uint32_t right[kRankTiles][4];
+    for (int u = 0; u < kUnits; ++u) {
+      const int column = (u < units ? u : 0) * kUnit;
 #pragma unroll
-      for (int n = 0; n < kRankTiles; ++n) {
-        load_fragments(right[n],
-                       stage + pack_offset(kRows + rank + n * 8 + lane() % 8, pack + lane() / 8));
-      }
+      for (int i = 0; i < 2 * kRowTiles; ++i) x[u][i] = load(from.rows[i] + column, false);
+#pragma unroll
+      for (int n = 0; n < kRankTiles; ++n) w[u][n] = load(from.weights[n] + column, kBands > 1);
+    }
+    device::keep_load_order();
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) {
+      if (u >= units) break;
 #pragma unroll
       for (int i = 0; i < 2 * kRowTiles; ++i) {
-        const int m = i % kRowTiles, half = i / kRowTiles;
-        uint32_t left[4];
-        load_fragments(
-            left, stage + pack_offset(row + m * 16 + lane() % 16, pack + 2 * half + lane() / 16));
+        const int m = i % kRowTiles, word = i / kRowTiles * 2;
+        const uint32_t *top = x[u][2 * m].words + word, *bottom = x[u][2 * m + 1].words + word;
 #pragma unroll
         for (int n = 0; n < kRankTiles; ++n) {
-          multiply_add<T>(sums[m][n], left, right[n][2 * half], right[n][2 * half + 1]);
+          multiply_add<T>(sums[m][n], {top[0], bottom[0], top[1], bottom[1]}, w[u][n].words[word],
+                          w[u][n].words[word + 1]);
         }
       }
     }
   }
 
-  // Rows past the tile or the last rank are never copied: what the ring holds there reaches only
-  // sums that are dropped.
-  DEVICE void multiply(const Tile& tile, int first_rank, int part, uint32_t ring,
-                       Sums& sums) const {
-    const int own_row = device::thread() / kPacks, own_pack = device::thread() % kPacks;
-    const int64_t begin = part * block_columns;
-    const int64_t columns = least(block_columns, args.slices[0].width - begin);
-    const int steps = int(ceil_div(most<int64_t>(columns, 0), kDepth));
+  static DEVICE void advance(Sources& from, int units) {
+#pragma unroll
+    for (const T*& row : from.rows) row += units * kUnit;
+#pragma unroll
+    for (const T*& row : from.weights) row += units * kUnit;
+  }
 
-    const T* sources[kCopies];
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const int row = own_row + i * kCopyRows, rank = first_rank + row - kRows;
-      sources[i] = nullptr;
-      if (row < kRows) {
-        if (row < tile.size) sources[i] = row_of<T>(args.slices[0].full, tile.row(row)) + begin;
-      } else if (rank < ranks.total()) {
-        const auto [slice, index] = ranks.find(args, rank);
-        sources[i] = weight_row<T>(slice, tile.adapter, index) + begin;
-      }
-    }
-    const auto start_stage = [&](int step, int stage) {
-      if (step < steps) {
-        const int64_t column = int64_t{step} * kDepth + own_pack * 8;
-        const bool present = column < columns;
-#pragma unroll
-        for (int i = 0; i < kCopies; ++i) {
-          if (!sources[i]) continue;
-          start_copy(ring + stage * kStageBytes + pack_offset(own_row + i * kCopyRows, own_pack),
-                     sources[i] + (present ? column : 0), present);
-        }
-      }
-      close_copy_group();
+  // `from` starts at the unit `unit`. The first warp also takes a last, partial unit.
+  DEVICE void multiply_all(Sources from, int unit, int end, bool first_warp, Sums& sums) const {
+    const auto load = [](const T* at, bool again) {
+      return again ? Pack<T, 8>::load(at) : load_once(at);
     };
-
-#pragma unroll
-    for (int step = 0; step < kStages - 1; ++step) start_stage(step, step);
-    for (int step = 0, stage = 0, spare = kStages - 1; step < steps; ++step) {
-      await_copy_groups<kStages - 2>();
-      device::barrier();
-      start_stage(step + kStages - 1, spare);
-      multiply_stage(ring + stage * kStageBytes, tile.size, sums);
-      spare = stage;
-      stage = stage + 1 == kStages ? 0 : stage + 1;
+#pragma unroll 1
+    for (; unit + kDepth <= end; unit += kWarps * kDepth, advance(from, kWarps * kDepth)) {
+      multiply<kDepth>(from, kDepth, sums, load);
     }
-  }
-
-  // The inbox is [block of the cluster][depth warp][the owner's rows][kPitch]. Row r belongs to
-  // block r % split.
-  DEVICE void send(const Sums& sums, int size, int part, float* inbox) const {
-    const int first_row = warp() % kRowWarps * kRowTiles * 16 + fragment_row();
-    const int first_rank = warp() / kRowWarps % kRankWarps * kRankTiles * 8 + 2 * fragment_part();
-    const int sender = part * kDepthWarps + warp() / (kRowWarps * kRankWarps);
-#pragma unroll
-    for (int i = 0; i < 2 * kRowTiles; ++i) {
-      const int row = first_row + 8 * i;
-      if (row >= size) break;
-      float* place = inbox + (sender * (kRows >> split_log) + (row >> split_log)) * kPitch;
-#pragma unroll
-      for (int n = 0; n < kRankTiles; ++n) {
-        const float first = sums[i / 2][n][i % 2 * 2], second = sums[i / 2][n][i % 2 * 2 + 1];
-        float* to = place + first_rank + n * 8;
-        if (split_log == 0) {
-          *reinterpret_cast<float2*>(to) = {first, second};
-        } else {
-          store_in_block(row & ((1 << split_log) - 1), to, first, second);
-        }
-      }
-    }
+    if (kDepth > 1 && unit < end) multiply<most(kDepth - 1, 1)>(from, end - unit, sums, load);
+    const int width = int(args.slices[0].width);
+    if (width % kUnit == 0 || !first_warp) return;
+    advance(from, width / kUnit - unit);
+    const bool present = fragment_part() * 8 < width % kUnit;
+    multiply<1>(from, 1, sums,
+                [&](const T* at, bool) { return Pack<T, 8>::load_or_zeros(at, present); });
   }
 
   DEVICE void operator()(Shared& shared) const {
-    const int part = device::block() & ((1 << split_log) - 1);
+    const int split = 1 << split_log, part = device::block() & (split - 1);
     const auto [slot, rank_block] = rank_blocks.divide(device::block() >> split_log);
-    const int first_rank = rank_block * kRanks, own_rank = device::thread() % kRanks;
-    const bool writes = first_rank + own_rank < ranks.total();
-    const auto out = ranks.find(args, writes ? first_rank + own_rank : 0);
-    char* ring = reinterpret_cast<char*>(&shared + 1);
-    float* inbox = reinterpret_cast<float*>(ring + sums_offset);
-    tiler.prepare(shared.rows);
-    if (split_log > 0) await_cluster_start();
-    pairing.shrink_awaits_inputs();
+    const int first_rank = rank_block * kRanks, last_rank = int(ranks.total()) - 1;
+    const int turn = warp() / kBands, first_row = warp() % kBands * kBandRows + fragment_row();
+    const int unit = part * block_units + turn * kDepth;
+    const int end = least((part + 1) * block_units, int(args.slices[0].width) / kUnit);
+    const int column = unit * kUnit + fragment_part() * 8;
 
-    const Tile tile = tiler.find(slot, shared.rows);
+    // Rows past the tile or the last rank repeat that one, and their sums are dropped.
+    Sources from;
+    int64_t adapter_strides[kRankTiles];
+#pragma unroll
+    for (int n = 0; n < kRankTiles; ++n) {
+      const auto [slice, rank] =
+          ranks.find(args, least(first_rank + 8 * n + fragment_row(), last_rank));
+      from.weights[n] = weight_row<T>(slice, 0, rank) + column;
+      adapter_strides[n] = slice.adapter_stride;
+    }
+    const T* input = static_cast<const T*>(args.slices[0].full.data) + column;
+    const int own_rank = device::thread() % kRanks, own_row = device::thread() / kRanks;
+    const auto out = ranks.find(args, least(first_rank + own_rank, last_rank));
+    char* out_column = low_rank_at(out.slice, args.low_rank_type, 0, out.index);
+    const int out_stride = int(out.slice.low_rank.stride) * size_of(args.low_rank_type);
+    const auto query = tiler.prepare(slot, shared.rows);
+    if (split > 1) shared.mailbox.open();
+    pairing.first_awaits_inputs(query.address(), input, from.weights[0],
+                                from.weights[kRankTiles - 1], out_column);
+
+    const Tile tile = tiler.find(query, shared.rows);
     if (tile.size == 0) return;
-    if (tile.adapter >= 0) {
-      Sums sums = {};
-      multiply(tile, first_rank, part, shared_address(ring), sums);
-      if (split_log == 0) device::barrier();
-      send(sums, tile.size, part, inbox);
-      split_log == 0 ? device::barrier() : cluster_barrier();
+    const auto store = [&](int row, float value) {
+      if (first_rank + own_rank > last_rank) return;
+      store_low_rank<T>(nth_row(out_column, tile.row(row), out_stride), args.low_rank_type, value);
+    };
+    if (tile.adapter < 0) {
+#pragma unroll 1
+      for (int row = own_row; part == 0 && row < tile.size; row += kRowStep) store(row, 0);
+      return;
     }
 
-    const int owned = kRows >> split_log;
-    for (int i = device::thread() / kRanks; writes; i += kThreads / kRanks) {
-      const int row = (i << split_log) + part;
-      if (row >= tile.size) break;
-      float sum = 0;
-      if (tile.adapter >= 0) {
-#pragma unroll 4
-        for (int block = 0; block < 1 << split_log; ++block) {
-          float block_sum = 0;
 #pragma unroll
-          for (int w = 0; w < kDepthWarps; ++w) {
-            block_sum += inbox[((block * kDepthWarps + w) * owned + i) * kPitch + own_rank];
-          }
-          sum += block_sum;
-        }
-        sum *= args.scale;
+    for (int n = 0; n < kRankTiles; ++n) from.weights[n] += tile.adapter * adapter_strides[n];
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles; ++i) {
+      const int row = tile.row(least(first_row + 8 * i, tile.size - 1));
+      from.rows[i] = nth_row(input, row, args.slices[0].full.stride);
+    }
+    Sums sums = {};
+    multiply_all(from, unit, end, part == 0 && turn == 0, sums);
+
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles * kRankTiles; ++i) {
+      const int eight = i / kRankTiles, n = i % kRankTiles;
+      const float* pair = sums[eight / 2][n] + eight % 2 * 2;
+      *reinterpret_cast<float2*>(
+          &shared.by_warp[turn][first_row + 8 * eight][8 * n + 2 * fragment_part()]) = {pair[0],
+                                                                                        pair[1]};
+    }
+    const int owned = (tile.size - part + split - 1) >> split_log;
+    if (split > 1 && device::thread() == 0) shared.mailbox.expect(owned * split * kRanks * 4);
+    device::barrier();
+
+#pragma unroll 2
+    for (int row = own_row; row < tile.size; row += kRowStep) {
+      const float sum = tree_sum<kWarps, kRows * kPitch>(&shared.by_warp[0][row][own_rank]);
+      if (split == 1) {
+        store(row, sum * args.scale);
+      } else {
+        shared.mailbox.send(row & (split - 1),
+                            &shared.by_block[(part * kRows + row) >> split_log][own_rank], sum);
       }
-      store_low_rank<T>(out.slice, args.low_rank_type, tile.row(row), out.index, sum);
+    }
+    if (split == 1 || own_row >= owned) return;
+    shared.mailbox.await();
+#pragma unroll 1
+    for (int i = own_row; i < owned; i += kRowStep) {
+      float parts[kMaxSplit];
+#pragma unroll
+      for (int block = 0; block < kMaxSplit; ++block) {
+        parts[block] =
+            block < split ? shared.by_block[(block * kRows >> split_log) + i][own_rank] : 0;
+      }
+      store((i << split_log) + part, tree_sum<kMaxSplit>(parts) * args.scale);
     }
   }
 };
 
-template <int kRows, int kRanks, int kRowWarps, int kRankWarps, int kDepth, int kStages>
-void launch_tiles(const ShrinkArgs& args, Pairing pairing, Context& context) {
-  with_half_type(args.type, [&](auto element) {
-    using Chosen =
-        TileShrink<decltype(element), kRows, kRanks, kRowWarps, kRankWarps, kDepth, kStages>;
-    const device::Traits& gpu = device::traits(context);
-    const typename Chosen::Rows tiler(args.rows);
-    const Pieces ranks(args, [](const LoraSlice& slice) { return slice.rank; });
-    const Divisor rank_blocks(ceil_div(ranks.total(), kRanks));
-    const int64_t tiles = tiler.slots() * rank_blocks.value(), width = args.slices[0].width;
+// Launches these tiles unless they would make more than `waves` times the blocks that the GPU
+// holds.
+template <int kRows, int kRanks, int kDepth, int kWarps, int kResident, int kBands = 1>
+bool try_tiles(const ShrinkArgs& args, double waves, Pairing pairing, Context& context) {
+  const device::Traits& gpu = device::traits(context);
+  const Pieces ranks(args, [](const LoraSlice& slice) { return slice.rank; });
+  const Divisor rank_blocks(ceil_div(ranks.total(), kRanks));
+  const double load =
+      double(likely_tiles(args.rows, kRows) * rank_blocks.value()) / (kResident * gpu.cores);
+  if (load > waves) return false;
 
-    int split_log = 0;
-    while (gpu.has_clusters() && split_log < 3 && tiles << (split_log + 1) <= 2 * gpu.cores &&
-           width >> split_log > kDepth) {
-      ++split_log;
-    }
-    split_log = TUNE(split, split_log);
-    const int64_t block_columns = round_up(ceil_div(width, 1 << split_log), 64);
-    const int ring_bytes =
-        int(least<int64_t>(ceil_div(block_columns, kDepth), kStages)) * Chosen::kStageBytes;
-    const int sums_offset = split_log == 0 ? 0 : ring_bytes;
-    const size_t bytes =
-        sizeof(typename Chosen::Shared) + most(ring_bytes, sums_offset + Chosen::kSumBytes);
-    device::launch(
-        Chosen{{}, args, pairing, tiler, ranks, rank_blocks, split_log, block_columns, sums_offset},
-        {tiles << split_log, Chosen::kThreads, bytes, 1 << split_log}, context);
+  const int64_t units = args.slices[0].width / kUnit;
+  int split_log = 0;
+  while (gpu.has_clusters() && 2 << split_log <= kMaxSplit && load * (2 << split_log) <= kOneWave &&
+         2 * units >> split_log > kDepth * kWarps) {
+    ++split_log;
+  }
+  const int block_units = int(round_up(ceil_div(units, 1 << split_log), 2));
+  with_half_type(args.type, [&](auto element) {
+    using Chosen = TileShrink<decltype(element), kRows, kRanks, kDepth, kWarps, kResident, kBands>;
+    const typename Chosen::Rows tiler(args.rows);
+    device::launch(Chosen{{}, args, pairing, tiler, ranks, rank_blocks, split_log, block_units},
+                   {tiler.slots() * rank_blocks.value() << split_log, Chosen::kThreads,
+                    sizeof(typename Chosen::Shared), 1 << split_log},
+                   context);
   });
+  return true;
 }
 
 }  // namespace
 
+// The smallest tile that fits one wave has the least latency. Past that, L2 traffic sets the time,
+// and a larger tile reads the weights less often.
 void launch_best(const ShrinkArgs& args, Pairing pairing, Context& context) {
-  const int ranks = int(Pieces(args, [](const LoraSlice& slice) { return slice.rank; }).total());
-  const int64_t tokens = args.rows.tokens;
-  int tile = tokens * ranks <= 512 ? 0
-             : ranks <= 16         ? (tokens <= 512 ? 1 : 3)
-             : tokens <= 64        ? 1
-             : tokens <= 1024      ? 5
-                                   : 6;
-  if (args.type == Float::f32 || !wide_operands(args) || !Tiler<16, 256>::serves(args.rows))
-    tile = 0;
-  switch (TUNE(tile, tile)) {
-    case 0:
-      return launch_portable(args, pairing, context);
-    case 1:
-      return launch_tiles<16, 16, 1, 2, 128, 8>(args, pairing, context);
-    case 2:
-      return launch_tiles<32, 16, 2, 1, 128, 6>(args, pairing, context);
-    case 3:
-      return launch_tiles<64, 16, 4, 1, 128, 4>(args, pairing, context);
-    case 4:
-      return launch_tiles<32, 32, 2, 2, 128, 5>(args, pairing, context);
-    case 5:
-      return launch_tiles<32, 64, 1, 4, 128, 4>(args, pairing, context);
-    case 6:
-      return launch_tiles<64, 64, 2, 2, 64, 5>(args, pairing, context);
-#ifdef LLM_KERNELS_TUNING
-    case 7:
-      return launch_tiles<128, 64, 4, 2, 64, 4>(args, pairing, context);
-    case 8:
-      return launch_tiles<64, 64, 2, 2, 128, 5>(args, pairing, context);
-    case 9:
-      return launch_tiles<16, 16, 1, 1, 256, 6>(args, pairing, context);
-    case 10:
-      return launch_tiles<32, 16, 2, 1, 256, 4>(args, pairing, context);
-    case 11:
-      return launch_tiles<16, 32, 1, 4, 256, 4>(args, pairing, context);
-    case 12:
-      return launch_tiles<16, 8, 1, 1, 256, 8>(args, pairing, context);
-#endif
+  const int64_t ranks = Pieces(args, [](const LoraSlice& slice) { return slice.rank; }).total();
+  const bool few =
+      args.rows.tokens * ranks <= kUntiledOutputsPerCore * device::traits(context).cores;
+  if (few || args.type == Float::f32 || !wide_operands(args) || !short_strides(args) ||
+      !can_tile(args.rows)) {
+    return launch_portable(args, pairing, context);
+  }
+  if (try_tiles<16, 16, 4, 8, 2>(args, kOneWave, pairing, context)) return;
+  if (ranks <= 32) {
+    try_tiles<32, 16, 2, 8, 2>(args, INFINITY, pairing, context);
+  } else if (!try_tiles<32, 64, 2, 8, 1>(args, kOneWave, pairing, context)) {
+    try_tiles<64, 64, 2, 2, 2, 2>(args, INFINITY, pairing, context);
   }
 }
 

@@ -1,7 +1,7 @@
-// The instructions behind the tensor-core kernels, all of sm_80 unless said otherwise.
+// What the tensor-core LoRA kernels share.
 #pragma once
 
-#include "portable/pack.h"
+#include "portable/lora_slices.h"
 
 namespace llm_kernels {
 
@@ -27,56 +27,27 @@ DEVICE void multiply_add(float (&sums)[4], const uint32_t (&left)[4], uint32_t r
 #undef LLM_KERNELS_MMA
 }
 
-DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// Four 8 x 8 matrices from shared memory. Lane l names row l % 8 of matrix l / 8.
-DEVICE void load_fragments(uint32_t (&to)[4], uint32_t row_address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(row_address)
+// Eight elements that are read once: they bypass L1, and bring their whole line into L2.
+template <class T>
+DEVICE Pack<T, 8> load_once(const T* from) {
+  Pack<T, 8> pack;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3])
+               : "l"(__cvta_generic_to_global(from))
                : "memory");
+  return pack;
 }
 
-// Starts copying 16 bytes into shared memory, or zeros unless `present`.
-DEVICE void start_copy(uint32_t to, const void* from, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(present ? 16 : 0)
-               : "memory");
+// The tile kernels find a row with one 32-bit multiplication.
+template <class T>
+DEVICE T* nth_row(T* first, int32_t row, int64_t stride) {
+  return first + int64_t{row} * int32_t(stride);
 }
 
-DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for all of this thread's groups but the latest kPending.
-template <int kPending>
-DEVICE void await_copy_groups() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-// Clusters need sm_90; the host asks for none on an older GPU.
-
-DEVICE void cluster_barrier() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
-#endif
-}
-
-// Returns once every block of the cluster has started. It orders no memory.
-DEVICE void await_cluster_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-#endif
-}
-
-// Stores two floats at the same place in the shared memory of another block of the cluster.
-DEVICE void store_in_block([[maybe_unused]] int block, [[maybe_unused]] const float* place,
-                           [[maybe_unused]] float first, [[maybe_unused]] float second) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile(
-      "{ .reg .b32 to; mapa.shared::cluster.u32 to, %0, %1;"
-      "  st.shared::cluster.v2.f32 [to], {%2, %3}; }" ::"r"(shared_address(place)),
-      "r"(block), "f"(first), "f"(second)
-      : "memory");
-#endif
+inline bool short_strides(const LoraTensors& tensors) {
+  return all_slices(tensors, [](const LoraSlice& slice) {
+    return (slice.full.stride | slice.low_rank.stride | slice.row_stride | slice.width) < 1 << 24;
+  });
 }
 
 template <class Visit>

@@ -1,0 +1,150 @@
+// Choosing the experts of one token.
+#pragma once
+
+#include "launch/moe.h"
+#include "portable/indexing.h"
+#include "portable/pack.h"
+#include "portable/selection.h"
+
+namespace llm_kernels {
+
+constexpr int kRowBlock = 256;  // threads for a row that is too long for a warp
+
+// Threads that share a row: at most a warp, unless the whole block is asked for.
+constexpr int lanes_for(int wanted, int warp) {
+  return wanted == kRowBlock ? wanted : least(wanted, warp);
+}
+
+// A group of threads holds a row of up to kCapacity experts in registers, expert e on member
+// e % kLanes. Member j writes slot j.
+template <class T, int kCapacity, int kWantedLanes>
+class Router {
+ public:
+  static constexpr int kLanes = lanes_for(kWantedLanes, device::kWarp);
+  static constexpr int kEach = kCapacity / kLanes;
+
+  struct Row {
+    Selection<kLanes, kEach> selection;
+    float weights[kCapacity];
+  };
+
+  // A group past the last token repeats it and writes nothing, so that its warp stays together.
+  DEVICE Router(const TopkSoftmaxArgs& args, int64_t place, typename Group<kLanes>::Shared& shared)
+      : args_(args),
+        group_(shared),
+        token_(least(place, args.tokens - 1)),
+        slots_(place == token_ ? args.k : 0),
+        logits_(row_of<T>(args.logits, token_) + group_.member()),
+        own_(outputs(group_.member())) {}
+
+  DEVICE void await() const { await_inputs(logits_, own_.weight, own_.id, own_.source_row); }
+
+  DEVICE void route(Row& row) {
+    float values[kEach], biases[kEach];
+    each([&](int i, int) { values[i] = holds(i) ? load_float(logits_ + i * kLanes) : -INFINITY; });
+    if (args_.bias.data) load(args_.bias, biases);
+    if (args_.soft_cap != 0 || args_.logit_bias.data) adjust(values);
+    softmax(values);
+
+    uint32_t orders[kEach];
+    each([&](int i, int expert) { row.weights[expert] = values[i]; });
+    if (args_.bias.data) {
+      each([&](int i, int) {
+        orders[i] = order_of(device::fmax(values[i] + biases[i], -INFINITY));
+      });
+    } else {
+      each([&](int i, int) { orders[i] = device::bits_of(values[i]) + 1; });
+    }
+    each([&](int i, int) { orders[i] = holds(i) ? orders[i] : 0; });
+    row.selection.select(group_, orders, args_.k);
+    write(row);
+  }
+
+ private:
+  DEVICE bool holds(int i) const { return i * kLanes < args_.experts - group_.member(); }
+
+  template <class Visit>
+  DEVICE void each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) visit(i, i * kLanes + group_.member());
+  }
+
+  DEVICE void load(Strided<const float> from, float (&to)[kEach]) const {
+    const float* next = from.data + group_.member() * from.stride;
+    each([&](int i, int) {
+      to[i] = holds(i) ? *next : 0;
+      next += kLanes * from.stride;
+    });
+  }
+
+  DEVICE void adjust(float (&logits)[kEach]) const {
+    const float cap = args_.soft_cap;
+    float biases[kEach] = {};
+    if (args_.logit_bias.data) load(args_.logit_bias, biases);
+    each([&](int i, int) {
+      if (cap != 0 && holds(i)) logits[i] = cap * device::tanh(logits[i] / cap);
+      logits[i] += biases[i];
+    });
+  }
+
+  DEVICE void softmax(float (&values)[kEach]) {
+    float top = -INFINITY, total = 0;
+    each([&](int i, int) { top = device::fmax(top, values[i]); });
+    top = group_.max(top);
+    each([&](int i, int) { total += values[i] = device::exp(values[i] - top); });
+    // A NaN, a +inf or a row of -inf makes the total NaN, which fmax turns into probabilities of 0.
+    const float share = 1 / group_.sum(total);
+    each([&](int i, int) { values[i] = device::fmax(values[i] * share, 0); });
+  }
+
+  struct Outputs {
+    float* weight;
+    int32_t *id, *source_row;
+    int32_t source;
+  };
+
+  DEVICE Outputs outputs(int slot) const {
+    return {row_of<float>(args_.weights, token_) + slot,
+            const_cast<int32_t*>(entry(args_.ids, token_, slot).words),
+            row_of<int32_t>(args_.source_rows, token_) + slot,
+            int32_t(slot * args_.tokens + token_)};
+  }
+
+  DEVICE void write(const Row& row) {
+    const uint16_t* chosen = row.selection.chosen;
+    const int member = group_.member(), expert = chosen[least(member, args_.k - 1)];
+    const float weight = row.weights[expert];
+    float factor = 1;
+    if (args_.renormalize) {
+      float total = member < args_.k ? weight : 0;
+#pragma unroll 1
+      for (int slot = member + kLanes; slot < args_.k; slot += kLanes)
+        total += row.weights[chosen[slot]];
+      total = group_.sum(total);
+      if (total > 0) factor = 1 / total;
+    }
+    int32_t padding = 0;
+    if (const auto [flags, stride] = args_.is_padding; flags && flags[token_ * stride])
+      padding = -1;
+    const auto put = [&](const Outputs& to, int32_t id, float value) {
+      *to.weight = value * factor;
+      to.id[0] = id | padding;
+      if (args_.ids.wide) to.id[1] = padding;
+      if (args_.source_rows.data) *to.source_row = to.source;
+    };
+    if (member < slots_) put(own_, expert, weight);
+#pragma unroll 1
+    for (int slot = member + kLanes; slot < slots_; slot += kLanes) {
+      put(outputs(slot), chosen[slot], row.weights[chosen[slot]]);
+    }
+  }
+
+  const TopkSoftmaxArgs& args_;
+  Group<kLanes> group_;
+  int64_t token_;
+  int slots_;  // that this group writes
+  const T* logits_;
+  Outputs own_;  // of the slot with this member's number
+};
+
+}  // namespace llm_kernels
