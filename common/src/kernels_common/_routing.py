@@ -82,7 +82,8 @@ def _scores(logits: Tensor, scoring: int) -> Tensor:
     if scoring == SCORINGS["softmax"]:
         scores = scores.softmax(1)  # one that is not finite is NaN throughout its row
     elif scoring == SCORINGS["sigmoid"]:
-        scores = scores.sigmoid()
+        # torch's sigmoid rounds the end of a run its own way, which would break ties.
+        scores = scores.neg().exp_().add_(1).reciprocal_()
     return scores.nan_to_num(0.0, 0.0, 0.0)
 
 
