@@ -44,7 +44,7 @@ def _describe(device: torch.device) -> str:
 
 
 def _check_op(name: str, device: torch.device) -> bool:
-    print(f"{name:<22}", end="", flush=True)
+    print(name.ljust(2 + max(map(len, OPS))), end="", flush=True)
     chosen = [case for case in cases(_TOKEN_COUNTS) if case.op.name == name]
     faults = [f"  {case.shape}: {fault}" for case in chosen if (fault := _fault(case, device))]
     print("FAILED" if faults else f"ok, {len(chosen)} shapes", *faults, sep="\n", flush=True)
