@@ -23,22 +23,33 @@ class Result:
     moved: int  # the fewest bytes, on average over the input sets
     chained: dict[str, float]  # microseconds by contender, launches back to back
     separated: dict[str, float]  # the same with a plain kernel between, less that kernel's time
+    left_out: dict[str, str]  # why, by peer
 
 
-def check(workload: type[Workload], shape: Sequence[Any], contenders: Sequence[str]) -> None:
+def check(
+    workload: type[Workload], shape: Sequence[Any], contenders: Sequence[str]
+) -> dict[str, str]:
+    """Says why each peer that refuses the case or gets it wrong is left out. Raises if we do."""
+
     def answer(contender: str) -> Sequence[Tensor]:
         torch.manual_seed(0)
         inputs = workload(*shape)
         getattr(inputs, contender)()
         return inputs.result()
 
-    expected = answer("reference")
+    expected, left_out = answer("reference"), {}
     for contender in contenders:
         limit = workload.tolerance if contender == "ours" else workload.peer_tolerance
-        for got, wanted in zip(answer(contender), expected, strict=True):
-            error = float((got.double() - wanted.double()).norm() / wanted.double().norm())
-            if not error <= limit:
-                raise RuntimeError(f"{workload.name} {shape}: {contender} is off by {error:.2g}")
+        try:
+            for got, wanted in zip(answer(contender), expected, strict=True):
+                error = float((got.double() - wanted.double()).norm() / wanted.double().norm())
+                if not error <= limit:
+                    raise RuntimeError(f"its result is off by {error:.2g}")
+        except RuntimeError as failure:
+            if contender == "ours":
+                raise RuntimeError(f"{workload.name} {shape}: {failure}") from failure
+            left_out[contender] = str(failure).partition("\n")[0]
+    return left_out
 
 
 def input_sets(workload: type[Workload], shape: Sequence[Any]) -> tuple[list[Workload], int]:
@@ -54,12 +65,12 @@ def input_sets(workload: type[Workload], shape: Sequence[Any]) -> tuple[list[Wor
 
 def measure(workload: type[Workload], shape: Sequence[Any], contenders: Sequence[str]) -> Result:
     present = [contender for contender in contenders if hasattr(workload, contender)]
-    check(workload, shape, present)
+    left_out = check(workload, shape, present)
     sets, moved = input_sets(workload, shape)
     plain = torch.zeros(32, device="cuda").neg_
     plain_time = timing.on_device([plain] * MOST_SETS)
-    result = Result(workload.name, shape, shape in workload.odd_shapes, moved, {}, {})
-    for contender in present:
+    result = Result(workload.name, shape, shape in workload.odd_shapes, moved, {}, {}, left_out)
+    for contender in (name for name in present if name not in left_out):
         calls = [getattr(inputs, contender) for inputs in sets]
         for call in calls:
             call()

@@ -37,9 +37,21 @@ def _pairs() -> Iterator[Pair]:
         x = normal(4, 256)
         x[1, 5] = float(special)
         yield from _fp8(special, x)
+    for powers in (False, True):
+        yield _per_group(normal(_SIDE, _SIDE), powers)
     awq = Awq(_SIDE, _SIDE, 128)
     theirs = torch.ops._C.awq_dequantize(*awq.inputs, 0, 0, 0)
     yield "awq float16", (K.awq_dequantize(*awq.inputs),), (theirs,)
+
+
+def _per_group(x: Tensor, powers: bool) -> Pair:
+    codes = output(*x.shape, dtype=torch.float8_e4m3fn)
+    scales = output(len(x), x.size(1) // 128, dtype=float32)
+    torch.ops._C.per_token_group_fp8_quant(
+        x, codes, scales, 128, 1e-10, -448, 448, powers, False, False
+    )
+    ours = K.per_group_fp8_quant(x, power_of_two_scales=powers)
+    return f"fp8 per-group{' power-of-two' * powers}", ours, (codes, scales)
 
 
 def _fp8(data: str, x: Tensor) -> Iterator[Pair]:

@@ -25,16 +25,24 @@ def tables(record: Record) -> str:
     headers = ["Op", "Speed-up", "Standard", "Odd", "Worst case", "Separated", "Bandwidth"]
     parts.append(_table(headers, summary))
     for op, results in by_op.items():
-        names = list(results[0].chained)
+        names = list(dict.fromkeys(name for result in results for name in result.chained))
         rows = [
             [
                 " ".join(map(str, result.shape)),
-                *(f"{result.chained[name]:.2f}" for name in names),
-                f"{speed_up(result.chained):.2f}x" if len(names) > 1 else "",
+                *(
+                    f"{result.chained[name]:.2f}" if name in result.chained else ""
+                    for name in names
+                ),
+                f"{speed_up(result.chained):.2f}x" if len(result.chained) > 1 else "",
             ]
             for result in results
         ]
         parts.append(_table([f"{op}: {WORKLOADS[op].fields}", *names, "Speed-up"], rows))
+        parts += [
+            f"Left out of {result.shape}: {peer}, {why}"
+            for result in results
+            for peer, why in result.left_out.items()
+        ]
     if host := record.get("host"):
         rows = [[op, f"{t['ours']:.1f}", f"{t['vllm']:.1f}"] for op, t in host.items()]
         parts.append(_table(["Host microseconds per eager call", "ours", "vllm"], rows))
@@ -77,12 +85,15 @@ def _by_op(record: Record) -> dict[str, list[Result]]:
 
 
 def _contested(by_op: dict[str, list[Result]]) -> list[tuple[str, list[Result]]]:
-    return [(op, results) for op, results in by_op.items() if len(results[0].chained) > 1]
+    """The cases that have a peer."""
+    kept = {op: [r for r in results if len(r.chained) > 1] for op, results in by_op.items()}
+    return [(op, results) for op, results in kept.items() if results]
 
 
 def _summary(op: str, results: list[Result], bandwidth: float) -> list[str]:
     def mean(times: Iterable[dict[str, float]]) -> str:
-        return f"{geometric_mean(map(speed_up, times)):.2f}x"
+        speed_ups = [speed_up(case) for case in times]
+        return f"{geometric_mean(speed_ups):.2f}x" if speed_ups else ""
 
     shares = [r.moved / r.chained["ours"] / bandwidth for r in results if r.moved > LARGE_BYTES]
     return [

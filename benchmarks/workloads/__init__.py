@@ -1,6 +1,6 @@
 """The ops under test, each with its shapes and contenders."""
 
-from . import awq, fp8, lora, moe, rotary
+from . import activation, awq, fp8, lora, moe, norm, rotary, routing
 from .base import Workload
 
 __all__ = ["WORKLOADS", "Workload"]
@@ -19,5 +19,15 @@ WORKLOADS: dict[str, type[Workload]] = {
         moe.Sum,
         fp8.Static,
         awq.Awq,
+        norm.Norm,
+        norm.AddNorm,
+        activation.Silu,
+        activation.Gelu,
+        activation.PerGroup,
+        routing.Sigmoid,
+        routing.Grouped,
+        norm.AddNormFp8,
+        activation.SiluFp8,
+        routing.Route,
     )
 }

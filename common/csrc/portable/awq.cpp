@@ -56,17 +56,13 @@ void launch(const AwqArgs& args, Context& context) {
   const bool wide = wide_rows(args.type, args.out) && wide_rows(args.type, args.scales);
   with_pack(args.type, wide, [&](auto element, auto count) {
     const auto run = [&](auto rows) {
-      const RowGrid grid(args.rows / rows, args.words, TUNE(threads, 256));
+      const RowGrid grid(args.rows / rows, args.words, 128);
       launch_rows(
           Awq<decltype(element), decltype(count)::value, rows>{
               {}, args, grid, Divisor(args.group_size / rows)},
           context);
     };
-    const int rows = TUNE(depth, args.group_size % 4 == 0 ? 4 : 1);
-    rows == 8   ? run(Int<8>{})
-    : rows == 4 ? run(Int<4>{})
-    : rows == 2 ? run(Int<2>{})
-                : run(Int<1>{});
+    args.group_size % 4 == 0 ? run(Int<4>{}) : run(Int<1>{});
   });
 }
 

@@ -137,4 +137,53 @@ DEVICE int32_t block_scan(int32_t value, PerWarp<int32_t, kThreads>& shared) {
   return sum + device::warp_sum(shared.gather(warp(), [](int32_t a, int32_t b) { return a + b; }));
 }
 
+// kLanes threads that work together: part of a warp, a warp, or a whole block.
+template <int kLanes>
+class Group {
+ public:
+  static constexpr bool kBlock = kLanes > device::kWarp;
+  static constexpr int kSpan = most(kLanes, device::kWarp);
+
+  // Reductions alternate between two copies, so that one barrier each is enough.
+  struct Shared {
+    PerWarp<uint64_t, kSpan> keys[2];
+    PerWarp<uint32_t, kSpan> orders[2];
+    PerWarp<float, kSpan> sums[2];
+  };
+
+  DEVICE explicit Group(Shared& shared) : shared_(shared) {}
+
+  static DEVICE int member() { return unsigned(device::thread()) % kLanes; }
+
+  // Makes the members' writes to shared memory visible to each other.
+  static DEVICE void sync() { kBlock ? device::barrier() : device::sync_warp(); }
+
+  DEVICE uint64_t max(uint64_t key) { return max(key, shared_.keys); }
+
+  DEVICE uint32_t max(uint32_t order) { return max(order, shared_.orders); }
+
+  DEVICE float max(float value) { return kLanes == 1 ? value : from_order(max(order_of(value))); }
+
+  DEVICE float sum(float value) {
+    if constexpr (kBlock) {
+      return block_sum(value, shared_.sums[turn_ ^= 1]);
+    } else {
+      return lanes_sum<kLanes>(value);
+    }
+  }
+
+ private:
+  template <class T>
+  DEVICE T max(T value, [[maybe_unused]] PerWarp<T, kSpan> (&copies)[2]) {
+    if constexpr (kBlock) {
+      return block_max(value, copies[turn_ ^= 1]);
+    } else {
+      return lanes_max<kLanes>(value);
+    }
+  }
+
+  Shared& shared_;
+  int turn_ = 0;
+};
+
 }  // namespace llm_kernels

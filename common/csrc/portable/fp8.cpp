@@ -1,20 +1,19 @@
-#include "portable/collective.h"
-#include "portable/fp8_codec.h"
-#include "portable/indexing.h"
+#include "portable/fp8_sinks.h"
 
 namespace llm_kernels {
 namespace {
 
 constexpr int kStreamThreads = 256;
-constexpr int kRowThreads = 1024;
 constexpr int kAmaxThreads = 512;
 
-DEVICE Times per_tensor_factor(float scale) { return {scale == 0 ? 0 : 1 / scale}; }
+// On an H200, one block takes 1.65 us for 20,000 elements and 2.2 for 32,000; two launches
+// take 2.0.
+constexpr int kMostInOneBlock = 24576;
 
 // A thread loads kDepth items of a row, then scales and stores them.
 template <class Codec, int kDepth>
 struct Stream : Kernel {
-  static constexpr int kThreads = 512;
+  static constexpr int kThreads = kStreamThreads;
   Codec codec;
   RowGrid grid;
 
@@ -38,7 +37,7 @@ struct Stream : Kernel {
   DEVICE void store(const Work& work, Times scale) const {
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      if (i * grid.span() < work.reach) codec.store(work, i * grid.span(), work.items[i], scale);
+      if (i * grid.span() < work.reach) codec.store(work.to, i * grid.span(), work.items[i], scale);
     }
   }
 
@@ -125,66 +124,6 @@ struct ScaleByPartials : Stream<Codec, kDepth> {
   }
 };
 
-// A block owns a row and holds kDepth items a thread in registers between finding the amax and
-// storing, so it reads the row once. Only what does not fit is read twice.
-template <class Codec, int kDepth>
-struct RowScale : Kernel {
-  static constexpr int kThreads = kRowThreads;
-  static constexpr int kResidentBlocks = 1;
-  using Shared = PerWarp<uint32_t, kThreads>;
-  Codec codec;
-  int64_t items;
-  Strided<float> scales;
-  const float* scale_ub;
-  bool per_token;  // otherwise the row is a whole tensor
-
-  DEVICE void operator()(Shared& shared) const {
-    const auto cursor = codec.at(device::block(), device::thread());
-    const int64_t reach = items - device::thread();
-    const int step = device::threads(), near_reach = int(least<int64_t>(reach, INT32_MAX));
-    float* scale_out = scales.data + device::block() * scales.stride;
-    typename Codec::Item held[kDepth];
-    await_inputs(cursor.from, cursor.to, scale_out);
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) held[i] = Codec::load(cursor, i * step, i * step < near_reach);
-    const float bound = scale_ub ? *scale_ub : INFINITY;
-
-    float amax = 0;
-#pragma unroll 1
-    for (int64_t item = kDepth * step; item < reach; item += step) {
-      amax = Codec::amax(Codec::load(cursor, item, true), amax);
-    }
-#pragma unroll
-    for (const auto& item : held) amax = Codec::amax(item, amax);
-    amax = device::float_of(block_max(device::bits_of(amax), shared));
-
-    float scale = device::fmin(amax, bound) / max_of(codec.format);
-    if (per_token) scale = device::fmax(scale, min_scale_of(codec.format));
-    if (device::thread() == 0) *scale_out = scale;
-
-    const auto store_from = [&](int64_t item, auto scaling) {
-#pragma unroll 1
-      for (; item < reach; item += step) {
-        codec.store(cursor, item, Codec::load(cursor, item, true), scaling);
-      }
-    };
-    const auto store_all = [&](auto scaling) {
-#pragma unroll
-      for (int i = 0; i < kDepth; ++i) {
-        if (i * step < near_reach) codec.store(cursor, i * step, held[i], scaling);
-      }
-      store_from(kDepth * step, scaling);
-    };
-    if (!per_token) {
-      store_all(per_tensor_factor(scale));
-    } else if (amax < Over::kLimit) {
-      store_all(Over{scale, 1 / scale});
-    } else {
-      store_from(0, [scale](float value) { return value / scale; });
-    }
-  }
-};
-
 // Adjacent rows make one long row, which needs no alignment of its own.
 Fp8Tensors flattened(Fp8Tensors tensors) {
   const bool adjacent =
@@ -197,25 +136,20 @@ Fp8Tensors flattened(Fp8Tensors tensors) {
   return tensors;
 }
 
+// Calls visit(Int<items a thread>). Four keep a large tensor's blocks few enough to start in time;
+// one spreads a small tensor over the most cores, which saves up to 0.3 us on an H200.
 template <class Visit>
-void with_depth(int depth, Visit&& visit) {
-  depth == 1 ? visit(Int<1>{}) : depth == 2 ? visit(Int<2>{}) : visit(Int<4>{});
-}
-
-int stream_depth(int64_t items, const Context& context) {
-  return TUNE(depth, items > device::traits(context).cores * 1024 ? 2 : 1);
+void with_depth(int64_t items, const Context& context, Visit&& visit) {
+  items > device::traits(context).cores * 4096 ? visit(Int<4>{}) : visit(Int<1>{});
 }
 
 void launch_row_scale(const Fp8Tensors& tensors, Strided<float> scales, const float* scale_ub,
                       bool per_token, Context& context) {
   with_codec(tensors, tensors.columns, context, [&](auto codec) {
-    const int64_t items = tensors.columns / codec.kElements;
-    const bool few = tensors.rows <= device::traits(context).cores;
-    with_depth(TUNE(depth, few && items <= 2048 ? 2 : 4), [&](auto depth) {
-      const RowScale<decltype(codec), depth> kernel{{}, codec, items, scales, scale_ub, per_token};
-      device::launch(kernel, tensors.rows, threads_for(ceil_div(items, depth), kRowThreads),
-                     context);
-    });
+    using Codec = decltype(codec);
+    launch_row_pass<true>(Unchanged<Codec>{codec, {Divisor(1), 0}},
+                          RowScale<Codec>{codec, scales, scale_ub, per_token}, tensors.rows,
+                          tensors.columns / codec.kElements, context);
   });
 }
 
@@ -237,8 +171,8 @@ void launch(const Fp8StaticArgs& args, Context& context) {
   const Fp8Tensors flat = flattened(args);
   with_codec(flat, flat.columns, context, [&](auto codec) {
     const int64_t items = flat.columns / codec.kElements;
-    with_depth(stream_depth(flat.rows * items, context), [&](auto depth) {
-      const RowGrid grid(flat.rows, items, TUNE(threads, kStreamThreads), depth);
+    with_depth(flat.rows * items, context, [&](auto depth) {
+      const RowGrid grid(flat.rows, items, kStreamThreads, depth);
       launch_rows(OneScale<decltype(codec), depth>{{{}, codec, grid}, args.scale}, context);
     });
   });
@@ -246,19 +180,19 @@ void launch(const Fp8StaticArgs& args, Context& context) {
 
 void launch(const Fp8PerTensorArgs& args, Context& context) {
   const Fp8Tensors flat = flattened(args);
-  if (flat.rows == 1 && flat.columns <= TUNE(one_block, 24576)) {
+  if (flat.rows == 1 && flat.columns <= kMostInOneBlock) {
     return launch_row_scale(flat, {args.scale, 0}, nullptr, false, context);
   }
   with_codec(flat, flat.columns, context, [&](auto codec) {
     using Codec = decltype(codec);
     const int64_t items = flat.columns / codec.kElements;
-    const RowGrid tiles(flat.rows, items, TUNE(threads, kAmaxThreads), 4);
-    const int count = int(least<int64_t>(
-        tiles.blocks(), least(TUNE(waves, 4) * device::traits(context).cores, kAmaxThreads)));
+    const RowGrid tiles(flat.rows, items, kAmaxThreads, 4);
+    const int count =
+        int(least<int64_t>(tiles.blocks(), least(4 * device::traits(context).cores, kAmaxThreads)));
     auto* partials = static_cast<uint32_t*>(context.scratch(count * sizeof(uint32_t)));
     device::launch(PartialAmax<Codec>{{{}, codec, tiles}, int(tiles.blocks()), partials, {true}},
                    count, tiles.threads, context);
-    with_depth(stream_depth(flat.rows * items, context), [&](auto depth) {
+    with_depth(flat.rows * items, context, [&](auto depth) {
       const RowGrid grid(flat.rows, items, kStreamThreads, depth);
       launch_rows(
           ScaleByPartials<Codec, depth>{{{}, codec, grid}, partials, count, args.scale, {true}},

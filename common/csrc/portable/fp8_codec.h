@@ -25,6 +25,7 @@ DEVICE uint32_t encode_fp8(float value, Fp8 format) {
 template <class T, int N, bool kNative>
 struct Fp8Codec {
   static constexpr int kElements = N;
+  using Element = T;
   using Item = Pack<T, N>;
 
   Matrix out, input;
@@ -51,8 +52,8 @@ struct Fp8Codec {
   }
 
   template <class Scale>
-  DEVICE void store(const Cursor& cursor, int64_t item, const Item& values, Scale scale) const {
-    uint8_t* to = cursor.to + item * N;
+  DEVICE void store(uint8_t* first, int64_t item, const Item& values, Scale scale) const {
+    uint8_t* to = first + item * N;
     if constexpr (N == 1) {
       *to = uint8_t(encode_fp8(scale(values[0]), format));
     } else {
@@ -94,6 +95,11 @@ struct Over {
     return device::fma(-device::fma(guess, divisor, -value), reciprocal, guess);
   }
 };
+
+// Room for a fusion's unquantised result, where its layout needs the narrow codec.
+inline Matrix scratch_input(const Fp8Tensors& tensors, Context& context) {
+  return {context.scratch(tensors.rows * tensors.columns * size_of(tensors.type)), tensors.columns};
+}
 
 // Calls visit(codec) with the widest codec whose items divide `run` adjacent columns.
 template <class Visit>

@@ -77,6 +77,35 @@ class RowGrid {
   Divisor tiles_;
 };
 
+// From the number of a row to its place among the outer dimensions.
+class RowFinder {
+ public:
+  struct Place {
+    int64_t outer, middle, inner;
+
+    template <class T>
+    DEVICE T* in(const Rows& rows) const {
+      int64_t offset = outer * rows.outer_stride;
+      if (middle | inner) offset += middle * rows.middle_stride + inner * rows.inner_stride;
+      return static_cast<T*>(rows.data) + offset;
+    }
+  };
+
+  explicit RowFinder(const Outer& outer)
+      : middle_(outer.middle), inner_(outer.inner), flat_(outer.middle * outer.inner == 1) {}
+
+  DEVICE Place find(int64_t row) const {
+    if (flat_) return {row, 0, 0};
+    const auto [rest, inner] = inner_.divide(row);
+    const auto [outer, middle] = middle_.divide(rest);
+    return {outer, middle, inner};
+  }
+
+ private:
+  Divisor middle_, inner_;
+  bool flat_;
+};
+
 // Launches a kernel that has a RowGrid named `grid`.
 template <class RowKernel>
 void launch_rows(const RowKernel& kernel, Context& context) {

@@ -74,7 +74,7 @@ void launch(const MoeSumArgs& args, Context& context) {
   with_pack(args.type, wide, [&](auto element, auto count) {
     constexpr int N = decltype(count)::value;
     const auto run = [&](auto batch, auto whole) {
-      const RowGrid grid(args.tokens, args.hidden / N, TUNE(threads, 128));
+      const RowGrid grid(args.tokens, args.hidden / N, 256);
       launch_rows(MoeSum<decltype(element), N, batch, whole>{{}, args, grid}, context);
     };
     if constexpr (N > 1) {

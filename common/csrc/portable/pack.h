@@ -54,6 +54,15 @@ struct alignas(least<size_t>(16, sizeof(T) * N)) Pack {
     return pack;
   }
 
+  // Rounds value(i) for each i.
+  template <class Value>
+  static DEVICE Pack of(Value value) {
+    float values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = value(i);
+    return round(values);
+  }
+
   DEVICE float operator[](int i) const {
     if constexpr (std::is_same_v<T, float>) {
       return device::float_of(words[i]);
@@ -93,6 +102,14 @@ template <class... Steps>
 bool wide_rows(Float type, const Matrix& matrix, Steps... steps) {
   return aligned(16, size_of(type), matrix.data, matrix.stride, steps...);
 }
+
+template <class... Steps>
+bool wide_rows(Float type, const Rows& rows, Steps... steps) {
+  return aligned(16, size_of(type), rows.data, rows.outer_stride, rows.middle_stride,
+                 rows.inner_stride, steps...);
+}
+
+inline Rows as_rows(const Matrix& matrix) { return {matrix.data, matrix.stride, 0, 0}; }
 
 // Calls visit(T{}) with the type that `type` names.
 template <class Visit>

@@ -75,7 +75,7 @@ void launch(const RotaryArgs& args, Context& context) {
       constexpr int N = decltype(count)::value;
       const Divisor length(args.length), parts(args.pairs / N);
       const RowGrid grid(args.batch * args.length,
-                         (args.query.count + args.key.count) * parts.value(), TUNE(threads, 128));
+                         (args.query.count + args.key.count) * parts.value(), 128);
       if (args.neox) {
         launch_rows(Rotary<T, Cache, N, true>{{}, args, grid, length, parts}, context);
       } else {

@@ -1,10 +1,8 @@
 // Choosing the experts of one token.
 #pragma once
 
-#include "launch/moe.h"
-#include "portable/indexing.h"
-#include "portable/pack.h"
-#include "portable/selection.h"
+#include "portable/activation.h"
+#include "portable/expert_groups.h"
 
 namespace llm_kernels {
 
@@ -23,14 +21,23 @@ class Router {
   static constexpr int kLanes = lanes_for(kWantedLanes, device::kWarp);
   static constexpr int kEach = kCapacity / kLanes;
 
+  static constexpr int kExperts = kCapacity, kThreads = most(kWantedLanes, 128);
+
+  static int rows_per_block(const Context& context) {
+    return kThreads / lanes_for(kWantedLanes, device::traits(context).warp);
+  }
+
   struct Row {
     Selection<kLanes, kEach> selection;
+    ExpertGroups<kLanes, kEach> groups;
     float weights[kCapacity];
   };
 
   // A group past the last token repeats it and writes nothing, so that its warp stays together.
-  DEVICE Router(const TopkSoftmaxArgs& args, int64_t place, typename Group<kLanes>::Shared& shared)
+  DEVICE Router(const TopkArgs& args, const Divisor& group_size, int64_t place,
+                typename Group<kLanes>::Shared& shared)
       : args_(args),
+        group_size_(group_size),
         group_(shared),
         token_(least(place, args.tokens - 1)),
         slots_(place == token_ ? args.k : 0),
@@ -39,25 +46,60 @@ class Router {
 
   DEVICE void await() const { await_inputs(logits_, own_.weight, own_.id, own_.source_row); }
 
-  DEVICE void route(Row& row) {
-    float values[kEach], biases[kEach];
+  DEVICE int slots() const { return slots_; }
+
+  DEVICE void choose(Row& row) {
+    float values[kEach], biases[kEach] = {};
     each([&](int i, int) { values[i] = holds(i) ? load_float(logits_ + i * kLanes) : -INFINITY; });
     if (args_.bias.data) load(args_.bias, biases);
     if (args_.soft_cap != 0 || args_.logit_bias.data) adjust(values);
-    softmax(values);
+    if (args_.scoring == Scoring::softmax) {
+      softmax(values);
+    } else if (args_.scoring == Scoring::sigmoid) {
+      each([&](int i, int) { values[i] = device::fmax(sigmoid(values[i]), 0); });
+    } else {
+      each([&](int i, int) { values[i] = device::fabs(values[i]) < INFINITY ? values[i] : 0; });
+    }
 
     uint32_t orders[kEach];
     each([&](int i, int expert) { row.weights[expert] = values[i]; });
-    if (args_.bias.data) {
-      each([&](int i, int) {
-        orders[i] = order_of(device::fmax(values[i] + biases[i], -INFINITY));
-      });
+    if (args_.bias.data || args_.scoring == Scoring::given) {
+      each([&](int i, int) { orders[i] = rank_order(values[i] + biases[i]); });
     } else {
       each([&](int i, int) { orders[i] = device::bits_of(values[i]) + 1; });
     }
     each([&](int i, int) { orders[i] = holds(i) ? orders[i] : 0; });
+    if (args_.groups > 1) row.groups.keep_best(args_, group_size_, orders);
     row.selection.select(group_, orders, args_.k);
-    write(row);
+  }
+
+  DEVICE void write(const Row& row) {
+    const uint16_t* chosen = row.selection.chosen;
+    const int member = group_.member(), expert = chosen[least(member, args_.k - 1)];
+    const float weight = row.weights[expert];
+    float factor = 1;
+    if (args_.renormalize) {
+      float total = member < args_.k ? weight : 0;
+#pragma unroll 1
+      for (int slot = member + kLanes; slot < args_.k; slot += kLanes)
+        total += row.weights[chosen[slot]];
+      total = group_.sum(total);
+      if (total > 0) factor = 1 / total;
+    }
+    int32_t padding = 0;
+    if (const auto [flags, stride] = args_.is_padding; flags && flags[token_ * stride])
+      padding = -1;
+    const auto put = [&](const Outputs& to, int32_t id, float value) {
+      *to.weight = value * factor * args_.scale;
+      to.id[0] = id | padding;
+      if (args_.ids.wide) to.id[1] = padding;
+      if (args_.source_rows.data) *to.source_row = to.source;
+    };
+    if (member < slots_) put(own_, expert, weight);
+#pragma unroll 1
+    for (int slot = member + kLanes; slot < slots_; slot += kLanes) {
+      put(outputs(slot), chosen[slot], row.weights[chosen[slot]]);
+    }
   }
 
  private:
@@ -110,41 +152,31 @@ class Router {
             int32_t(slot * args_.tokens + token_)};
   }
 
-  DEVICE void write(const Row& row) {
-    const uint16_t* chosen = row.selection.chosen;
-    const int member = group_.member(), expert = chosen[least(member, args_.k - 1)];
-    const float weight = row.weights[expert];
-    float factor = 1;
-    if (args_.renormalize) {
-      float total = member < args_.k ? weight : 0;
-#pragma unroll 1
-      for (int slot = member + kLanes; slot < args_.k; slot += kLanes)
-        total += row.weights[chosen[slot]];
-      total = group_.sum(total);
-      if (total > 0) factor = 1 / total;
-    }
-    int32_t padding = 0;
-    if (const auto [flags, stride] = args_.is_padding; flags && flags[token_ * stride])
-      padding = -1;
-    const auto put = [&](const Outputs& to, int32_t id, float value) {
-      *to.weight = value * factor;
-      to.id[0] = id | padding;
-      if (args_.ids.wide) to.id[1] = padding;
-      if (args_.source_rows.data) *to.source_row = to.source;
-    };
-    if (member < slots_) put(own_, expert, weight);
-#pragma unroll 1
-    for (int slot = member + kLanes; slot < slots_; slot += kLanes) {
-      put(outputs(slot), chosen[slot], row.weights[chosen[slot]]);
-    }
-  }
-
-  const TopkSoftmaxArgs& args_;
+  const TopkArgs& args_;
+  const Divisor& group_size_;
   Group<kLanes> group_;
   int64_t token_;
   int slots_;  // that this group writes
   const T* logits_;
   Outputs own_;  // of the slot with this member's number
 };
+
+// Calls visit((Router<...>*)nullptr) with the smallest router that holds the experts. On an H200,
+// few experts are fastest at four a thread, and from 33 on with a warp and its shortlist.
+template <class Visit>
+void with_router(const TopkArgs& args, Visit&& visit) {
+  with_type(args.type, [&](auto element) {
+    const auto fits = [&](auto capacity, auto lanes) {
+      if (args.experts <= capacity)
+        visit(static_cast<Router<decltype(element), capacity, lanes>*>(nullptr));
+      return args.experts <= capacity;
+    };
+    const Int<kAnyWarp> warp;
+    fits(Int<8>{}, Int<2>{}) || fits(Int<32>{}, Int<8>{}) || fits(Int<64>{}, warp) ||
+        fits(Int<128>{}, warp) || fits(Int<256>{}, warp) || fits(Int<384>{}, warp) ||
+        fits(Int<512>{}, warp) || fits(Int<1024>{}, Int<kRowBlock>{}) ||
+        fits(Int<kMaxExperts>{}, Int<kRowBlock>{});
+  });
+}
 
 }  // namespace llm_kernels

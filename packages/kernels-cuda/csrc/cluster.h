@@ -11,6 +11,8 @@
 
 namespace llm_kernels {
 
+constexpr int kMaxCluster = 8;  // blocks; every GPU with clusters takes this many
+
 // Counts the bytes that arrive in a block's shared memory. Unlike the cluster's barrier, it needs
 // no fence, which would wait on L2.
 class Mailbox {
@@ -33,15 +35,15 @@ class Mailbox {
         "r"(bytes) : "memory");
   }
 
-  // Stores a value at the same place in the shared memory of the cluster's block `block`.
-  DEVICE void send([[maybe_unused]] int block, [[maybe_unused]] const float* place,
-                   [[maybe_unused]] float value) {
+  // Stores a word at the same place in the shared memory of the cluster's block `block`.
+  DEVICE void send([[maybe_unused]] int block, [[maybe_unused]] const void* place,
+                   [[maybe_unused]] uint32_t word) {
     LLM_KERNELS_ON_SM90(
         "{ .reg .b32 to, box;"
         "  mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 box, %1, %2;"
         "  st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [box]; }" ::"r"(
             address(place)),
-        "r"(address(this)), "r"(block), "r"(device::bits_of(value)) : "memory");
+        "r"(address(this)), "r"(block), "r"(word) : "memory");
   }
 
   DEVICE void await() {

@@ -53,6 +53,18 @@ DEVICE float fabs(float value) { return fabsf(value); }
 DEVICE float exp(float value) { return expf(value); }
 DEVICE float tanh(float value) { return tanhf(value); }
 
+DEVICE float rsqrt(float value) { return rsqrtf(value); }
+
+DEVICE float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+DEVICE float fast_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 DEVICE float widen_f16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 
 DEVICE uint32_t round_to_f16x2(float low, float high) {

@@ -7,8 +7,6 @@ namespace {
 
 constexpr int kUnit = 32;  // columns that a 16-byte load by each lane covers
 
-constexpr int kMaxSplit = 8;  // the largest cluster that every GPU with clusters takes
-
 // Blocks over the blocks that the GPU holds. Above 1, since likely_tiles() overcounts even
 // segments.
 constexpr double kOneWave = 1.1;
@@ -177,20 +175,21 @@ struct TileShrink : Kernel {
         store(row, sum * args.scale);
       } else {
         shared.mailbox.send(row & (split - 1),
-                            &shared.by_block[(part * kRows + row) >> split_log][own_rank], sum);
+                            &shared.by_block[(part * kRows + row) >> split_log][own_rank],
+                            device::bits_of(sum));
       }
     }
     if (split == 1 || own_row >= owned) return;
     shared.mailbox.await();
 #pragma unroll 1
     for (int i = own_row; i < owned; i += kRowStep) {
-      float parts[kMaxSplit];
+      float parts[kMaxCluster];
 #pragma unroll
-      for (int block = 0; block < kMaxSplit; ++block) {
+      for (int block = 0; block < kMaxCluster; ++block) {
         parts[block] =
             block < split ? shared.by_block[(block * kRows >> split_log) + i][own_rank] : 0;
       }
-      store((i << split_log) + part, tree_sum<kMaxSplit>(parts) * args.scale);
+      store((i << split_log) + part, tree_sum<kMaxCluster>(parts) * args.scale);
     }
   }
 };
@@ -208,8 +207,8 @@ bool try_tiles(const ShrinkArgs& args, double waves, Pairing pairing, Context& c
 
   const int64_t units = args.slices[0].width / kUnit;
   int split_log = 0;
-  while (gpu.has_clusters() && 2 << split_log <= kMaxSplit && load * (2 << split_log) <= kOneWave &&
-         2 * units >> split_log > kDepth * kWarps) {
+  while (gpu.has_clusters() && 2 << split_log <= kMaxCluster &&
+         load * (2 << split_log) <= kOneWave && 2 * units >> split_log > kDepth * kWarps) {
     ++split_log;
   }
   const int block_units = int(round_up(ceil_div(units, 1 << split_log), 2));

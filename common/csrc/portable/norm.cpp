@@ -1,0 +1,178 @@
+#include "launch/norm.h"
+
+#include "portable/fp8_sinks.h"
+
+namespace llm_kernels {
+namespace {
+
+// A place in a row, counted in 16-byte items. Unless kAligned they move an element at a time, but
+// threads hold the same elements either way: so the sum of squares does not depend on the layout.
+template <class T, bool kAligned>
+struct Cursor {
+  static constexpr int N = kWide<T>;
+  using Item = Pack<T, N>;
+  T* first;
+  int64_t columns;  // from `first` to the end of the row
+
+  DEVICE Cursor(const T* row, int item, int64_t hidden)
+      : first(const_cast<T*>(row) + item * N), columns(hidden - item * N) {}
+
+  DEVICE Item load(int64_t item, bool exists) const {
+    const T* from = first + item * N;
+    if constexpr (kAligned) {
+      return Item::load_or_zeros(from, exists);
+    } else {
+      return Item::of(
+          [&](int i) { return exists && item * N + i < columns ? load_float(from + i) : 0; });
+    }
+  }
+
+  DEVICE void store(int64_t item, const Item& values) const {
+    if constexpr (kAligned) {
+      values.store(first + item * N);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (item * N + i < columns) store_float(first + item * N + i, values[i]);
+      }
+    }
+  }
+};
+
+template <class T, bool kAligned>
+struct Normalised {
+  using At = Cursor<T, kAligned>;
+  using Item = typename At::Item;
+  RmsNormArgs args;
+  RowFinder rows;
+  float per_column;
+
+  struct Reader {
+    const Normalised& source;
+    At input, residual, weight;
+    float factor;
+
+    DEVICE const void* address() const {
+      return together(input.first, residual.first, weight.first);
+    }
+    DEVICE bool adds() const { return source.args.residual.data; }
+    DEVICE bool weighs() const { return source.args.weight; }
+
+    // Adds the residual and stores the sum, and takes in the squares.
+    DEVICE Item take(int64_t item, Item values, const Item& old, float& squares) const {
+      if (adds()) {
+        values = Item::of([&](int i) { return values[i] + old[i]; });
+        residual.store(item, values);
+      }
+      float own = 0;
+#pragma unroll
+      for (int i = 0; i < At::N; ++i) own = device::fma(values[i], values[i], own);
+      squares += own;
+      return values;
+    }
+
+    DEVICE Item scaled(const Item& values, const Item& weights) const {
+      if (!weighs()) return Item::of([&](int i) { return values[i] * factor; });
+      return Item::of([&](int i) { return values[i] * factor * weights[i]; });
+    }
+
+    DEVICE Item again(int64_t item) const {
+      return scaled(adds() ? residual.load(item, true) : input.load(item, true),
+                    weight.load(item, weighs()));
+    }
+
+    template <class Share>
+    DEVICE void read(Share& share) {
+      Item old[Share::kDepth], weights[Share::kDepth];
+      share.each_held([&](int i, int item, bool exists) {
+        share.held[i] = input.load(item, exists);
+        old[i] = residual.load(item, exists && adds());
+      });
+      share.each_held([&](int i, int item, bool exists) {
+        weights[i] = weight.load(item, exists && weighs());
+      });
+      float squares = 0;
+      share.each_held([&](int i, int item, bool exists) {
+        if (exists) share.held[i] = take(item, share.held[i], old[i], squares);
+      });
+      share.each_from(Share::kDepth, [&](int64_t item) {
+        take(item, input.load(item, true), residual.load(item, adds()), squares);
+      });
+      factor =
+          device::rsqrt(device::fma(share.group.sum(squares), source.per_column, source.args.eps));
+      share.each_held([&](int i, int, bool) { share.held[i] = scaled(share.held[i], weights[i]); });
+    }
+  };
+
+  DEVICE Reader at(int64_t row, int item) const {
+    const RowFinder::Place place = rows.find(row);
+    return {*this, At(place.in<T>(args.input), item, args.hidden),
+            At(place.in<T>(args.residual), item, args.hidden),
+            At(static_cast<const T*>(args.weight), item, args.hidden), 0};
+  }
+};
+
+template <class T, bool kAligned>
+struct Store {
+  Rows out;
+  RowFinder rows;
+  int64_t hidden;
+
+  struct Writer {
+    Cursor<T, kAligned> out;
+
+    DEVICE const void* address() const { return out.first; }
+    DEVICE void prepare() {}
+
+    template <class Share, class Reader>
+    DEVICE void write(const Share& share, const Reader& reader) const {
+      share.each(reader, [&](int64_t item, const auto& values) { out.store(item, values); });
+    }
+  };
+
+  DEVICE Writer at(int64_t row, int item) const {
+    return {{rows.find(row).template in<T>(out), item, hidden}};
+  }
+};
+
+bool wide_inputs(const RmsNormArgs& args) {
+  return wide_rows(args.type, args.input, args.hidden) && wide_rows(args.type, args.residual) &&
+         aligned(16, 1, args.weight);
+}
+
+template <class T, bool kAligned, class Sink>
+void launch_norm(const RmsNormArgs& args, const Sink& sink, Context& context) {
+  const Normalised<T, kAligned> source{args, RowFinder(args.outer), float(1.0 / args.hidden)};
+  launch_row_pass<true>(source, sink, args.outer.rows, ceil_div(args.hidden, kWide<T>), context);
+}
+
+}  // namespace
+
+void launch(const RmsNormArgs& args, Context& context) {
+  with_pack(args.type, wide_inputs(args) && wide_rows(args.type, args.out),
+            [&](auto element, auto count) {
+              using T = decltype(element);
+              constexpr bool kAligned = decltype(count)::value > 1;
+              launch_norm<T, kAligned>(
+                  args, Store<T, kAligned>{args.out, RowFinder(args.outer), args.hidden}, context);
+            });
+}
+
+void launch(const RmsNormFp8Args& args, Context& context) {
+  // A run of one column asks for the narrow codec.
+  with_codec(args.quant, wide_inputs(args.norm) ? args.norm.hidden : 1, context, [&](auto codec) {
+    using Codec = decltype(codec);
+    if constexpr (Codec::kElements > 1) {
+      const RowScale<Codec> sink{codec, args.quant.scale, args.quant.scale_ub, true};
+      launch_norm<typename Codec::Element, true>(args.norm, sink, context);
+    } else {
+      RmsNormFp8Args steps = args;
+      steps.quant.input = scratch_input(args.quant, context);
+      steps.norm.out = as_rows(steps.quant.input);
+      launch(steps.norm, context);
+      launch(steps.quant, context);
+    }
+  });
+}
+
+}  // namespace llm_kernels

@@ -1,0 +1,110 @@
+// A kernel for ops that reduce a row and then rewrite it: a source makes the row's items, and a
+// sink writes them. A fusion is one op's source with another's sink, so it has the same bits.
+#pragma once
+
+#include "portable/collective.h"
+#include "portable/indexing.h"
+
+namespace llm_kernels {
+
+constexpr int kRowThreads = 1024;
+
+// One thread's share of a row: every step-th item, counted from its first. The first kDepth stay in
+// registers, so that a row is read once. Only what does not fit is made again.
+template <class Item, int kLanes, int kCount>
+struct Share {
+  static constexpr int kDepth = kCount;
+  Group<kLanes> group;
+  int64_t reach;  // items from the thread's first to the end of the row
+  int near_reach;
+  bool leads;  // whether the thread writes what there is one of for the row
+  Item held[kDepth];
+
+  static DEVICE int step() { return kLanes == kRowThreads ? device::threads() : kLanes; }
+
+  // Calls visit(i, item, whether it exists) for each place in `held`.
+  template <class Visit>
+  DEVICE void each_held(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) visit(i, i * step(), i * step() < near_reach);
+  }
+
+  // Calls visit(item) for the items from the thread's n-th on.
+  template <class Visit>
+  DEVICE void each_from(int n, Visit visit) const {
+#pragma unroll 1
+    for (int64_t item = n * step(); item < reach; item += step()) visit(item);
+  }
+
+  // Calls visit(item, its values) for all items.
+  template <class Reader, class Visit>
+  DEVICE void each(const Reader& reader, Visit visit) const {
+    each_held([&](int i, int item, bool exists) {
+      if (exists) visit(item, held[i]);
+    });
+    each_from(kDepth, [&](int64_t item) { visit(item, reader.again(item)); });
+  }
+};
+
+// kLanes threads own a row: a few lanes if it is short, and otherwise the block.
+//
+// source.at(row, first item) gives a reader, whose read(share) fills `held` and whose again(item)
+// makes any item after that. sink.at(row, first item) gives a writer, with write(share, reader).
+template <class Source, class Sink, int kLanes, int kDepth>
+struct RowPass : Kernel {
+  static constexpr bool kBlock = kLanes == kRowThreads;
+  static constexpr int kThreads = kBlock ? kRowThreads : 256;
+  static constexpr int kResidentBlocks = kRowThreads / kThreads;
+  using Shared = typename Group<kLanes>::Shared;
+  Source source;
+  Sink sink;
+  int64_t rows, items;
+
+  DEVICE void operator()(Shared& shared) const {
+    const int member = Group<kLanes>::member();
+    const int64_t row =
+        int64_t{device::block()} * (kThreads / kLanes) + unsigned(device::thread()) / kLanes;
+    const bool exists = kBlock || row < rows;
+    const int64_t reach = exists ? items - member : 0;
+    Share<typename Source::Item, kLanes, kDepth> share{
+        Group<kLanes>(shared), reach, int(least<int64_t>(reach, INT32_MAX)), exists && member == 0};
+    auto reader = source.at(row, member);
+    auto writer = sink.at(row, member);
+    await_inputs(reader.address(), writer.address());
+    writer.prepare();
+    reader.read(share);
+    writer.write(share, reader);
+  }
+};
+
+// The team depends on the row's length alone, so a row's bits do not depend on its batch. Unless
+// kTuned, one team serves all longer rows.
+template <bool kTuned, class Source, class Sink>
+void launch_row_pass(const Source& source, const Sink& sink, int64_t rows, int64_t items,
+                     Context& context) {
+  const auto run = [&](auto lanes, auto depth) {
+    const RowPass<Source, Sink, lanes, depth> kernel{{}, source, sink, rows, items};
+    device::launch(
+        kernel, ceil_div(rows, kernel.kThreads / lanes),
+        kernel.kBlock ? threads_for(ceil_div(items, depth), kRowThreads) : kernel.kThreads,
+        context);
+  };
+#ifdef LLM_KERNELS_TUNING
+  if constexpr (std::is_same_v<typename Source::Item, Pack<Bf16, 8>>) {
+    if (TUNE(team, 0) == 161) return run(Int<16>{}, Int<1>{});
+    if (TUNE(team, 0) == 44) return run(Int<4>{}, Int<4>{});
+    if (TUNE(team, 0) == 1) return run(Int<kRowThreads>{}, Int<1>{});
+    if (TUNE(team, 0) == 2) return run(Int<kRowThreads>{}, Int<2>{});
+  }
+#endif
+  if (items <= 32) return run(Int<8>{}, Int<2>{});
+  run(Int<kRowThreads>{}, Int<4>{});
+}
+
+// Several addresses as one, for await_inputs().
+template <class... Pointee>
+DEVICE const void* together(const Pointee*... addresses) {
+  return reinterpret_cast<const void*>((reinterpret_cast<uintptr_t>(addresses) | ...));
+}
+
+}  // namespace llm_kernels
