@@ -6,13 +6,14 @@ Arguments after `--` go to pytest, or to the benchmark that the session runs.
 import argparse
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from devtools import cuda, wheels
+from devtools import cuda, rocm, wheels, xpu
 from devtools.environment import Environment, for_device, managed
 
 nox.options.sessions = ["test"]
@@ -22,6 +23,10 @@ nox.options.default_venv_backend = "none"
 SECOND_PASS = ["-m", "not model and not huge and not compile"]
 # The tests that every backend runs.
 BACKEND_TESTS = ("tests/conformance", "tests/test_bench_cases.py", "tests/test_gradients.py")
+NO_GPU = (
+    "No {vendor} GPU was found: the Python that runs nox must have {torch} build of torch that "
+    "sees one. `nox -s build-{name}` needs neither"
+)
 NATIVE_SUFFIXES = (".cpp", ".cu", ".cuh", ".h", ".hip")
 
 
@@ -32,7 +37,14 @@ def demo(session: nox.Session) -> None:
         environment = for_device(session, "cuda", "build")
         nvcc = cuda.find_nvcc() or cuda.fetch_nvcc(environment)
         backend = cuda.build(environment, nvcc, architectures)
+    elif architectures := rocm.local_architectures():
+        environment = for_device(session, "hip", "build")
+        backend = rocm.build(environment, architectures)
+    elif xpu.has_gpu():
+        environment = for_device(session, "xpu", "build")
+        backend = xpu.build(environment)
     else:
+        session.log("Using the CPU. An AMD or Intel GPU needs its build of torch beside nox.")
         environment = managed(session, "build")
         backend = wheels.build(environment, "kernels-cpu")
     environment = wheels.install(environment, "demo", [*wheels.build_core(environment), backend])
@@ -60,6 +72,46 @@ def test_cuda(session: nox.Session) -> None:
     if not arguments:
         # Once more on the paths that older GPUs take.
         _pytest(environment, "cuda", SECOND_PASS, LLM_KERNELS_CUDA_ARCH="80")
+
+
+@nox.session(name="test-rocm")
+def test_rocm(session: nox.Session) -> None:
+    """Run the conformance suite on an AMD GPU."""
+    architectures = rocm.local_architectures()
+    if not architectures:
+        session.error(NO_GPU.format(vendor="AMD", torch="a ROCm", name="rocm"))
+    environment = for_device(session, "hip", "build", "test")
+    _test_on_gpu(environment, "rocm", rocm.build(environment, architectures))
+
+
+@nox.session(name="test-xpu")
+def test_xpu(session: nox.Session) -> None:
+    """Run the conformance suite on an Intel GPU."""
+    if not xpu.has_gpu():
+        session.error(NO_GPU.format(vendor="Intel", torch="an XPU", name="xpu"))
+    environment = for_device(session, "xpu", "build", "test")
+    _test_on_gpu(environment, "xpu", xpu.build(environment))
+
+
+@nox.session(name="test-portable")
+def test_portable(session: nox.Session) -> None:
+    """Run the conformance suite on the GPU kernels with no GPU. `-- --width N` picks the warp."""
+    parser = argparse.ArgumentParser(prog="nox --", add_help=False, allow_abbrev=False)
+    parser.add_argument("--width", type=int, choices=(16, 32, 64), action="append")
+    options, arguments = parser.parse_known_args(session.posargs)
+    environment = managed(session, "build", "test")
+    icpx = xpu.find_icpx() or xpu.fetch_icpx(environment)
+    core = wheels.build_core(environment)
+
+    def test_width(width: int) -> None:
+        built = [*core, xpu.build_portable(environment, icpx, width)]
+        installed = wheels.install(environment, f"portable-{width}", built)
+        chosen = ["-q", "-m", "not large", *arguments]
+        _pytest(installed, "portable", chosen, BACKEND_TESTS, **xpu.runtime_variables(icpx))
+
+    # Side by side: most of the time goes to compilers that use one core.
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(test_width, set(options.width or (16, 64))))
 
 
 @nox.session(name="bench-cuda")
@@ -90,11 +142,20 @@ def lint(session: nox.Session) -> None:
 def build(session: nox.Session) -> None:
     """Write every wheel that this machine's toolchains allow into dist/."""
     environment = managed(session, "build")
-    built = [wheels.build(environment, name) for name in (*wheels.CORE, "kernels", "kernels-cpu")]
+    anywhere = (*wheels.CORE, "kernels", "kernels-cpu")
+    built = [wheels.build(environment, name) for name in anywhere]
     if nvcc := cuda.find_nvcc():
         built.append(cuda.build(environment, nvcc))
     else:
         session.warn("Leaving out kernels-cuda: there is no nvcc. `nox -s build-cuda` fetches one.")
+    if rocm.find():
+        built.append(rocm.build(environment))
+    else:
+        session.warn("Leaving out kernels-rocm: there is no ROCm. `nox -s build-rocm` fetches it.")
+    if xpu.find_icpx() and xpu.find_ocloc():
+        built.append(xpu.build(environment))
+    else:
+        session.warn("Leaving out kernels-xpu: no icpx or ocloc. `nox -s build-xpu` fetches them.")
     wheels.publish(environment, built)
 
 
@@ -103,10 +164,40 @@ def build_cuda(session: nox.Session) -> None:
     """Write the wheels of kernels[cuda] into dist/, and test them as on a host with no GPU."""
     environment = managed(session, "build", "test")
     backend = cuda.build(environment, cuda.find_nvcc() or cuda.fetch_nvcc(environment))
+    _publish_and_test(environment, "cuda", backend)
+
+
+@nox.session(name="build-rocm")
+def build_rocm(session: nox.Session) -> None:
+    """Write the wheels of kernels[rocm] into dist/, and inspect their GPU code."""
+    environment = managed(session, "build", "test")
+    backend = rocm.build(environment)
+    _publish_and_test(environment, "rocm", backend, "test_rocm.py", ROCM_PATH=str(rocm.find()))
+
+
+@nox.session(name="build-xpu")
+def build_xpu(session: nox.Session) -> None:
+    """Write the wheels of kernels[xpu] into dist/, and inspect their GPU code."""
+    environment = managed(session, "build", "test")
+    icpx = xpu.find_icpx() or xpu.fetch_icpx(environment)
+    variables = xpu.runtime_variables(icpx)
+    _publish_and_test(environment, "xpu", xpu.build(environment), "test_xpu.py", **variables)
+
+
+def _publish_and_test(
+    environment: Environment, name: str, backend: Path, *tests: str, **variables: str
+) -> None:
+    """Runs these files of tests/wheels, after the tests of a host that lacks the device."""
     built = [*wheels.build_core(environment), backend]
     wheels.publish(environment, [*built, wheels.build(environment, "kernels")])
-    environment = wheels.install(environment, "cuda", built)
-    environment.module("pytest", "tests/wheels/test_cuda.py", *session.posargs)
+    installed = wheels.install(environment, name, built)
+    paths = tuple(f"tests/wheels/{file}" for file in ("test_no_device.py", *tests))
+    _pytest(installed, name, environment.session.posargs, paths, **variables)
+
+
+def _test_on_gpu(environment: Environment, name: str, backend: Path) -> None:
+    installed = wheels.install(environment, name, [*wheels.build_core(environment), backend])
+    _pytest(installed, name, ["-m", "not model", *environment.session.posargs])
 
 
 def _test_on_cpu(session: nox.Session, paths: tuple[str, ...]) -> None:

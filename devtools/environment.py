@@ -17,6 +17,8 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = ROOT / ".nox"
+# Compilers of a gigabyte or more, which all checkouts share.
+TOOLCHAINS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-kernels"
 
 
 @dataclass(frozen=True)
@@ -71,14 +73,20 @@ def managed(session: nox.Session, *groups: str, name: str = "env") -> Environmen
     return environment
 
 
+def ask_torch(expression: str) -> str:
+    """What the running Python prints for an expression on `torch`, or "" if that fails."""
+    command = [sys.executable, "-c", f"import torch; print({expression})"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return done.stdout.strip() if done.returncode == 0 else ""
+
+
 def for_device(session: nox.Session, torch_build: str, *groups: str) -> Environment:
     """The running Python if its `torch.version` names `torch_build`, else the managed one.
 
     The running Python needs no network unless it lacks a requirement, which then goes into a
     private folder.
     """
-    probe = f"import sys, torch; sys.exit(not torch.version.{torch_build})"
-    if subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode != 0:
+    if not ask_torch(f"torch.version.{torch_build} or ''"):
         return managed(session, *groups)
     folder = CACHE / f"extras-{sys.implementation.cache_tag}"
     environment = Environment(session, Path(sys.executable)).with_folder(folder)

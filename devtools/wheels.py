@@ -18,12 +18,17 @@ CORE = ("kernels-common", "llm-kernels")
 def build(environment: Environment, package: str, **variables: str) -> Path:
     """Returns the wheel of `package`, built with these environment variables."""
     source = ROOT / "common" if package == "kernels-common" else ROOT / "packages" / package
-    folder = BUILD / "wheels" / package
+    return find(environment.session, build_from(environment, source, package, **variables), package)
+
+
+def build_from(environment: Environment, source: Path, name: str, **variables: str) -> Path:
+    """Builds `source` in `build/NAME`, and returns the folder that holds its wheel."""
+    folder = BUILD / "wheels" / name
     shutil.rmtree(folder, ignore_errors=True)
-    reuse = f"--config-settings=build-dir={BUILD / package}"
+    reuse = f"--config-settings=build-dir={BUILD / name}"
     offline = ("--no-build-isolation", "--no-deps", "--no-index")
     environment.module("pip", "wheel", "-q", *offline, "-w", folder, reuse, source, **variables)
-    return find(environment.session, folder, package)
+    return folder
 
 
 def build_core(environment: Environment) -> list[Path]:

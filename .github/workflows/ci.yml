@@ -31,3 +31,24 @@ jobs:
       - run: .ci/run "$SESSION"
         env:
           SESSION: ${{ matrix.session }}
+
+  # These sessions fetch their compilers with Debian's apt and with micromamba.
+  vendors:
+    name: ${{ matrix.session }}
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        session: [test-portable, build-rocm, build-xpu]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: .ci/run "$SESSION"
+        env:
+          SESSION: ${{ matrix.session }}

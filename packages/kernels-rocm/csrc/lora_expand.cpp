@@ -1,0 +1,108 @@
+#include "fragments.h"
+
+namespace llm_kernels {
+namespace {
+
+// A wave updates 32 columns in a tile of kRows rows with one adapter, in one pass: the sums start
+// from the old output. Two fragments of weights take the columns in turns of four, which makes a
+// lane's eight results in a row one 16-byte access.
+template <class T>
+struct MfmaExpand : Kernel {
+  static constexpr int kThreads = kTileThreads;
+  static constexpr int kRows = 32, kRowTiles = kRows / 16, kColumns = 32 * kTileWaves;
+  using Rows = Tiler<kRows, kThreads>;
+  using Shared = typename Rows::Shared;
+
+  ExpandArgs args;
+  Rows tiler;
+  Pieces pieces;
+  Divisor piece_count;
+
+  DEVICE Pack<T, 8> load_low_rank(const LoraSlice& slice, int32_t token, int rank) const {
+    const bool present = rank < slice.rank;
+    if (args.low_rank_type != Float::f32) {
+      return Pack<T, 8>::load_or_zeros(row_of<T>(slice.low_rank, token) + rank, present);
+    }
+    const auto f =
+        Pack<float, 8>::load_or_zeros(row_of<float>(slice.low_rank, token) + rank, present);
+    return Pack<T, 8>::round({f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7]});
+  }
+
+  DEVICE void operator()(Shared& shared) const {
+    const auto [slot, number] = piece_count.divide(device::block());
+    const auto piece = pieces.find(args, number);
+    const LoraSlice& slice = piece.slice;
+    const Tile tile = tiler.find(tiler.prepare(slot, shared), shared);
+    if (tile.size == 0 || tile.adapter < 0) return;
+
+    const int64_t first_column = int64_t{piece.index} * kColumns + 32 * warp();
+    const int64_t out_column = first_column + 8 * fragment_part();
+    const int64_t weight_column = first_column + 8 * (fragment_row() / 4) + fragment_row() % 4;
+    const auto owns = [&](int m) {
+      return 16 * m + fragment_row() < tile.size && out_column < slice.width;
+    };
+
+    int32_t tokens[kRowTiles];
+    float sums[kRowTiles][2][4];
+#pragma unroll
+    for (int m = 0; m < kRowTiles; ++m) {
+      tokens[m] = fragment_token(tile, m);
+      const auto old = Pack<T, 8>::load_or_zeros(row_of<T>(slice.full, tokens[m]) + out_column,
+                                                 args.accumulate && owns(m));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[m][i / 4][i % 4] = old[i];
+    }
+
+    for (int first = 0; first < slice.rank; first += kChunk) {
+      const int rank = first + 8 * fragment_part();
+      Pack<T, 8> weights[2];
+#pragma unroll
+      for (int n = 0; n < 2; ++n) {
+        weights[n] = Pack<T, 8>::load_or_zeros(
+            weight_row<T>(slice, tile.adapter, weight_column + 4 * n) + rank,
+            rank < slice.rank && weight_column < slice.width);
+      }
+#pragma unroll
+      for (int m = 0; m < kRowTiles; ++m) {
+        const Pack<T, 8> low_rank = load_low_rank(slice, tokens[m], rank);
+#pragma unroll
+        for (int n = 0; n < 2; ++n) multiply_chunk(sums[m][n], weights[n], low_rank);
+      }
+    }
+
+#pragma unroll
+    for (int m = 0; m < kRowTiles; ++m) {
+      float values[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = sums[m][i / 4][i % 4];
+      if (owns(m)) Pack<T, 8>::round(values).store(row_of<T>(slice.full, tokens[m]) + out_column);
+    }
+  }
+};
+
+template <class T>
+void launch_expand_tiles(const ExpandArgs& args, Context& context) {
+  using Chosen = MfmaExpand<T>;
+  const typename Chosen::Rows tiler(args.rows);
+  const Pieces pieces(
+      args, [](const LoraSlice& slice) { return ceil_div(slice.width, Chosen::kColumns); });
+  device::launch(Chosen{{}, args, tiler, pieces, Divisor(pieces.total())},
+                 tiler.slots() * pieces.total(), kTileThreads, context);
+}
+
+}  // namespace
+
+void launch_best(const ExpandArgs& args, Pairing pairing, Context& context) {
+  const auto wide = [&](const LoraSlice& part) {
+    return wide_rows(args.type, part.full, part.width);
+  };
+  if (!suits_tiles(args, context) || !all_slices(args, wide)) {
+    launch_portable(args, pairing, context);
+  } else if (args.type == Float::f16) {
+    launch_expand_tiles<F16>(args, context);
+  } else {
+    launch_expand_tiles<Bf16>(args, context);
+  }
+}
+
+}  // namespace llm_kernels

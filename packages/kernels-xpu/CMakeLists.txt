@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.24)
+
+include(sycl.cmake)
+project(kernels_xpu LANGUAGES CXX)
+include(common/cmake/LlmKernels.cmake)
+
+# Read on every run, so that a reused build folder follows it.
+set(architectures "$ENV{TORCH_XPU_ARCH_LIST}")
+if(NOT architectures)
+  set(architectures pvc,bmg)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS common/csrc/portable/*.cpp csrc/*.cpp)
+llm_kernels_add_backend(kernels_xpu PACKAGE kernels_xpu SOURCES ${sources})
+
+# SYCL's headers take longer to parse than most of these files take to compile.
+set_target_properties(kernels_xpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
+llm_kernels_use_sycl(kernels_xpu 16 -fsycl-targets=spir64_gen,spir64
+                     -fsycl-device-code-split=per_source)
+
+# Left to choose, the compiler may double a pvc kernel's registers and so halve its largest block.
+cmake_host_system_information(RESULT jobs QUERY NUMBER_OF_LOGICAL_CORES)
+target_link_options(
+  kernels_xpu PRIVATE "SHELL:-Xsycl-target-backend=spir64_gen \"-device ${architectures}\""
+  -ftarget-register-alloc-mode=pvc:default -fsycl-max-parallel-link-jobs=${jobs})
+
+# What probe() must know without loading the library.
+file(WRITE "${CMAKE_BINARY_DIR}/build.json"
+     "{\"oneapi\": \"${CMAKE_CXX_COMPILER_VERSION}\", \"architectures\": \"${architectures}\"}\n")
+install(FILES "${CMAKE_BINARY_DIR}/build.json" DESTINATION kernels_xpu)

@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.24)
+
+get_filename_component(root ../.. ABSOLUTE)
+include(${root}/packages/kernels-xpu/sycl.cmake)
+project(kernels_portable LANGUAGES CXX)
+include(${root}/common/cmake/LlmKernels.cmake)
+
+# Width 64 runs the ROCm package's LoRA kernels. It also claims few cores, so that small cases reach
+# the kernels that a GPU keeps for large ones.
+set(width "$ENV{LLM_KERNELS_SUB_GROUP}")
+if(width EQUAL 64)
+  set(vendor rocm)
+  set(cores 2)
+else()
+  set(vendor xpu)
+  set(cores 128)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS ${root}/common/csrc/portable/*.cpp
+     ${root}/packages/kernels-${vendor}/csrc/lora*.cpp csrc/*.cpp)
+llm_kernels_add_backend(kernels_portable PACKAGE kernels_portable SOURCES ${sources})
+target_include_directories(kernels_portable PRIVATE ${root}/packages)
+target_compile_definitions(kernels_portable PRIVATE LLM_KERNELS_CORES=${cores})
+set_target_properties(kernels_portable PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+
+# A kernel is compiled for the CPU when it is first launched, and only then.
+llm_kernels_use_sycl(kernels_portable ${width} -fsycl-device-code-split=per_kernel)

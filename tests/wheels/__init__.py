@@ -1,0 +1,1 @@
+"""Tests of built wheels, which need a vendor's toolchain but not its device."""

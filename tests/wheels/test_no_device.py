@@ -1,0 +1,78 @@
+"""A vendor's wheel on a host with no GPU. `nox -s build-NAME` builds and installs it for this."""
+
+import json
+import zipfile
+
+import pytest
+import torch
+
+from llm_kernels import __version__
+
+from .host import DIST, python
+
+TARGET_NAMES = {"cuda": "sm_", "rocm": "gfx", "xpu": "SPIR-V"}
+
+
+@pytest.fixture
+def name(pytestconfig):
+    return pytestconfig.getoption("backend")
+
+
+def assert_names_the_cause(name, text):
+    if name == "cuda" and torch.version.cuda:
+        assert "there is no NVIDIA driver (libcuda.so.1" in text or "no NVIDIA GPU" in text
+    elif name == "rocm" and torch.version.cuda:
+        assert "is built for CUDA" in text
+    else:
+        build = {"cuda": "a CUDA", "rocm": "a ROCm", "xpu": "an XPU"}[name]
+        assert f"built without {build.split()[1]}; install {build} build of torch" in text
+
+
+def test_the_extra_resolves_to_our_wheels(name):
+    dry_run = ["-m", "pip", "install", "--dry-run", "--no-index", "--find-links", str(DIST)]
+    done = python(*dry_run, "--upgrade", f"kernels[{name}]", PYTHONPATH="")
+    assert done.returncode == 0, done.stderr
+    chosen = done.stdout.rpartition("Would install")[2].replace("_", "-").split()
+    names = ("kernels", "kernels-common", f"kernels-{name}", "llm-kernels")
+    assert sorted(chosen) == [f"{package}-{__version__}" for package in names]
+
+
+def test_one_wheel_serves_every_python(name):
+    (wheel,) = DIST.glob(f"kernels_{name}-*.whl")
+    assert "-py3-none-" in wheel.name
+    assert not wheel.name.endswith("-any.whl")
+
+
+def test_the_wheel_holds_one_library_and_nothing_of_the_tests(name):
+    (wheel,) = DIST.glob(f"kernels_{name}-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        files = {file for file in archive.namelist() if ".dist-info/" not in file}
+    own = ("__init__.py", "build.json", f"libkernels_{name}.so", "py.typed")
+    assert files == {f"kernels_{name}/{file}" for file in own}
+    assert not list(DIST.glob("*portable*"))
+
+
+def test_import_is_silent():
+    done = python("-c", "import llm_kernels")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_a_call_explains_what_is_missing(name):
+    done = python("-c", "import torch, llm_kernels; llm_kernels.moe_sum(torch.ones(1, 1, 1))")
+    assert "llm_kernels.NoBackendError: moe_sum: no backend serves" in done.stderr
+    assert_names_the_cause(name, done.stderr)
+
+
+def test_demanding_the_backend_fails_the_import(name):
+    done = python("-c", "import llm_kernels", LLM_KERNELS_BACKEND=name)
+    assert f"demands '{name}', which is unusable" in done.stderr
+    assert_names_the_cause(name, done.stderr)
+
+
+def test_doctor_fails_and_describes_the_build(name):
+    done = python("-m", "llm_kernels", "doctor", "--json")
+    assert done.returncode == 1
+    (backend,) = json.loads(done.stdout)["backends"]
+    assert (backend["name"], backend["loaded"]) == (name, False)
+    assert TARGET_NAMES[name] in backend["details"]
+    assert_names_the_cause(name, backend["reason"])

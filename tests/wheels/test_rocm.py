@@ -1,0 +1,179 @@
+"""The ROCm wheel's GPU code, what it links to, and when it loads. `nox -s build-rocm` runs this."""
+
+import json
+import os
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import kernels_rocm
+from kernels_common import native
+
+from . import host
+from .code_objects import kernels_by_target
+
+LIBRARY = host.library_of(kernels_rocm)
+HIP = native.build_of(LIBRARY.parent)["hip"]
+ASKED = os.environ.get("PYTORCH_ROCM_ARCH") or "gfx90a gfx942 gfx950 gfx1100"
+TARGETS = re.findall(r"gfx\w+", ASKED)
+
+# The forms of the streaming kernels that take 16 bytes of their input at a time.
+WIDE = r"(F16, 8|Bf16, 8|float, 4)\b"
+STREAMING = {
+    **dict.fromkeys(
+        ("OneScale", "BlockScales", "PartialAmax", "ScaleByPartials", "RowScale"),
+        rf"Fp8Codec<{WIDE}",
+    ),
+    **dict.fromkeys(("Awq", "MoeSum", "Shrink"), WIDE),
+    **dict.fromkeys(("Rotary", "Expand"), r"((F16|Bf16), \w+, 8|float, \w+, 4)\b"),
+}
+
+each_target = pytest.mark.parametrize("target", TARGETS)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    return kernels_by_target(LIBRARY, tmp_path_factory.mktemp("code"))
+
+
+def matching(kernels, pattern):
+    found = [kernel for kernel in kernels if re.match(pattern, kernel.name)]
+    assert found, f"no kernel matches {pattern}"
+    return found
+
+
+def lacking(kernels, instruction):
+    return [kernel.name for kernel in kernels if not re.search(instruction, kernel.code)]
+
+
+def test_every_target_has_every_kernel(built):
+    assert sorted(built) == sorted(TARGETS)
+    launched = re.findall(rb"_ZN\w+device5entry\w+", LIBRARY.read_bytes())
+    wanted = host.kernels_in("common/csrc/portable", "packages/kernels-rocm/csrc")
+    assert {"Awq", "OneScale", "MfmaShrink"} <= wanted
+    for kernels in built.values():
+        assert {kernel.name.partition("<")[0] for kernel in kernels} == wanted
+        assert len(kernels) == len(set(launched))
+
+
+@each_target
+def test_wave_width(built, target):
+    width = 64 if target.startswith("gfx9") else 32
+    assert {kernel.facts["wavefront_size"] for kernel in built[target]} == {width}
+    # The kernels were told the same: this one's shared memory is a float a wave of 512 threads.
+    for kernel in matching(built[target], "PartialAmax<"):
+        assert kernel.facts["group_segment_fixed_size"] == 4 * 512 // width
+
+
+@each_target
+def test_nothing_spills_to_scratch(built, target):
+    scratch = {kernel.name: kernel.facts["private_segment_fixed_size"] for kernel in built[target]}
+    assert {name: size for name, size in scratch.items() if size} == {}
+
+
+@each_target
+def test_shared_memory_fits_every_gpu(built, target):
+    assert max(kernel.facts["group_segment_fixed_size"] for kernel in built[target]) <= 64 * 1024
+
+
+@each_target
+@pytest.mark.parametrize("family", STREAMING)
+def test_streaming_kernels_load_16_bytes(built, target, family):
+    kernels = matching(built[target], f"{family}<{STREAMING[family]}")
+    assert lacking(kernels, r"global_load_(dwordx4|b128)") == []
+
+
+@each_target
+@pytest.mark.parametrize(("element", "suffix"), [("F16", "f16"), ("Bf16", "bf16")])
+def test_lora_tiles_use_mfma_on_cdna(built, target, element, suffix):
+    kernels = matching(built[target], f"Mfma(Shrink|Expand)<{element}")
+    missing = lacking(kernels, f"v_mfma_f32_16x16x16_?{suffix}")
+    assert missing == ([] if target.startswith("gfx9") else [kernel.name for kernel in kernels])
+
+
+@each_target
+def test_fp8_is_converted_by_the_hardware_that_can(built, target):
+    kernels = matching(built[target], rf"(?!PartialAmax)\w+<Fp8Codec<{WIDE}, true>")
+    if target.startswith(("gfx94", "gfx95", "gfx12")):
+        assert lacking(kernels, "v_cvt_pk_fp8_f32") == []
+        top = "0x43600000" if target.startswith("gfx94") else "0x43e00000"  # 224 or 448
+        assert lacking(kernels, top) == []
+    else:
+        assert lacking(kernels, "s_trap") == []
+
+
+@each_target
+def test_division_is_correctly_rounded(built, target):
+    assert lacking(matching(built[target], r"OneScale<.*false>"), "v_div_fixup_f32") == []
+
+
+def test_it_needs_only_what_a_rocm_torch_brings():
+    assert host.vendor_libraries_of(LIBRARY) == {f"libamdhip64.so.{HIP.split('.')[0]}"}
+    assert host.wanted_from_a_gpu_torch(LIBRARY) == {"aoti_torch_get_current_cuda_stream"}
+    assert host.symbols(LIBRARY, "defined") == set()
+
+    # The loader lists what it cannot find. That may only be torch's or the HIP runtime's.
+    offered = host.symbols(Path(os.environ["ROCM_PATH"], "lib", "libamdhip64.so"), "defined")
+    unresolved = set(re.findall(r"undefined symbol: (\w+)", host.output_of("ldd", "-r", LIBRARY)))
+    assert {name for name in unresolved - offered if "torch" not in name} == set()
+
+
+@pytest.fixture
+def driver(monkeypatch, tmp_path):
+    monkeypatch.setattr(kernels_rocm, "_DRIVER", tmp_path / "kfd")
+    monkeypatch.setattr(kernels_rocm, "_WSL_DRIVER", tmp_path / "dxg")
+    return tmp_path / "kfd"
+
+
+def test_probe_wants_a_driver_and_the_same_major_version(monkeypatch, driver):
+    host.pretend_torch(monkeypatch, hip=f"{HIP.split('.')[0]}.99.1")
+    assert kernels_rocm.backend.probe().startswith("there is no AMD GPU driver")
+    driver.touch()
+    assert kernels_rocm.backend.probe() is None
+    host.pretend_torch(monkeypatch, hip="60.0.1")
+    assert "set ROCM_PATH to ROCm 60 and run: nox -s build-rocm" in kernels_rocm.backend.probe()
+
+
+def test_each_device_has_its_own_fp8_format(monkeypatch):
+    names = ["gfx90a:sramecc+:xnack-", "gfx942:sramecc+:xnack-", "gfx950", "gfx1100"]
+    gpus = [SimpleNamespace(gcnArchName=name) for name in names]
+    monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    devices = [torch.device("cuda", index) for index in (0, 1, 2, 3, None)]
+    fn, fnuz = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+    assert list(map(kernels_rocm.backend.fp8_dtype, devices)) == [fn, fnuz, fn, fn, fnuz]
+
+
+# Both vendors' real probes, on a machine that seems to have both drivers.
+DOCTOR = """
+import ctypes, pathlib, torch, kernels_cuda, kernels_rocm
+from kernels_common import native
+torch.version.cuda, torch.version.hip = {cuda!r}, {hip!r}
+torch.cuda.device_count = lambda: 1
+kernels_cuda._driver_problem = kernels_rocm._driver_problem = lambda: None
+native.load_library = lambda path: None
+from llm_kernels._cli import main
+main(["doctor", "--json"])
+"""
+
+
+@pytest.mark.parametrize(
+    ("cuda", "hip", "loaded", "reason"),
+    [(None, HIP, "rocm", "is built for ROCm"), ("13.0", None, "cuda", "is built for CUDA")],
+)
+def test_with_both_wheels_torchs_build_decides(tmp_path, cuda, hip, loaded, reason):
+    record = tmp_path / "kernels_cuda-1.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: kernels-cuda\nVersion: 1\n")
+    (record / "entry_points.txt").write_text("[llm_kernels.backends]\ncuda = kernels_cuda:backend")
+    folders = (tmp_path, host.ROOT / "packages/kernels-cuda/src", os.environ["PYTHONPATH"])
+    path = os.pathsep.join(map(str, folders))
+    done = host.python("-c", DOCTOR.format(cuda=cuda, hip=hip), PYTHONPATH=path)
+    found = {backend["name"]: backend for backend in json.loads(done.stdout)["backends"]}
+    assert found[loaded]["loaded"]
+    other = found["cuda" if loaded == "rocm" else "rocm"]
+    assert not other["loaded"]
+    assert reason in other["reason"]

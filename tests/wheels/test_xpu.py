@@ -1,0 +1,96 @@
+"""The XPU wheel's GPU code, what it links to, and when it loads. `nox -s build-xpu` runs this."""
+
+import os
+import re
+from collections import Counter
+
+import pytest
+
+import kernels_xpu
+from kernels_common import native
+
+from . import host
+
+LIBRARY = host.library_of(kernels_xpu)
+YEAR = native.build_of(LIBRARY.parent)["oneapi"][:4]
+TARGETS = (os.environ.get("TORCH_XPU_ARCH_LIST") or "pvc,bmg").split(",")
+KERNEL_NAME = r"_ZTSN11llm_kernels6device5Entry\w+"
+
+
+def section(target, folder):
+    path = folder / target
+    name = f"__CLANG_OFFLOAD_BUNDLE__sycl-{target}"
+    host.output_of("objcopy", "-Obinary", f"--only-section={name}", LIBRARY, path)
+    return path.read_bytes().decode("latin-1")
+
+
+@pytest.fixture(scope="module")
+def machine_code(tmp_path_factory):
+    return section("spir64_gen", tmp_path_factory.mktemp("code"))
+
+
+@pytest.fixture(scope="module")
+def kernels(machine_code):
+    """The name and the settings of each compiled kernel, which its image lists in YAML."""
+    record = rf"^  - name: +({KERNEL_NAME})\n    user_attributes:\n((?: {{4,}}.*\n)+)"
+    found = re.findall(record, machine_code, re.MULTILINE)
+    assert found
+    return [(name, dict(re.findall(r"(\w+): +(\d+)\n", text))) for name, text in found]
+
+
+def test_every_kernel_is_there_for_every_target_and_as_spirv(kernels, tmp_path):
+    copies = Counter(name for name, _ in kernels)
+    # A family such as bmg may stand for several chips.
+    assert len(set(copies.values())) == 1
+    assert min(copies.values()) >= len(TARGETS)
+    assert set(copies) <= set(re.findall(KERNEL_NAME, section("spir64", tmp_path)))
+    families = {re.search(r"_GLOBAL__N_1(\d+)(\w+)", name).groups() for name in copies}
+    found = {rest[: int(length)] for length, rest in families}
+    assert found == host.kernels_in("common/csrc/portable")
+
+
+def test_every_kernel_can_have_1024_threads_in_sub_groups_of_16(kernels):
+    assert {(facts["simd_size"], facts["grf_count"]) for _, facts in kernels} == {("16", "128")}
+
+
+def test_no_kernel_copies_its_arguments_to_memory(kernels):
+    assert [name for name, facts in kernels if "private_size" in facts] == []
+
+
+def test_division_is_correctly_rounded(machine_code):
+    assert "fp32-correctly-rounded-divide-sqrt" in machine_code
+
+
+def test_it_needs_only_what_an_xpu_torch_brings():
+    (runtime,) = host.vendor_libraries_of(LIBRARY)
+    assert runtime.startswith("libsycl.so.")
+    assert host.wanted_from_a_gpu_torch(LIBRARY) == {"aoti_torch_get_current_xpu_stream"}
+    assert host.symbols(LIBRARY, "defined") == set()
+
+
+def test_it_loads_and_serves_every_op_on_xpu_tensors():
+    # Bound lazily, since this torch lacks the function that gives the queue.
+    code = f"""if True:
+        import ctypes, os, torch
+        from kernels_common import OPS
+        assert ctypes.CDLL(None).dlopen({bytes(LIBRARY)!r}, os.RTLD_LAZY)
+        served = torch._C._dispatch_has_kernel_for_dispatch_key
+        print([name for name in OPS if not served(f"llm_kernels::{{name}}", "XPU")])
+    """
+    done = host.python("-c", code)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")
+
+
+def test_probe_wants_an_intel_gpu_and_the_same_sycl_runtime(monkeypatch, tmp_path):
+    monkeypatch.setattr(kernels_xpu, "_RENDER_NODES", tmp_path)
+    monkeypatch.setattr(kernels_xpu, "_WSL_DRIVER", tmp_path / "dxg")
+    vendor = tmp_path / "renderD128" / "device" / "vendor"
+    vendor.parent.mkdir(parents=True)
+    vendor.write_text("0x1002\n")
+    host.pretend_torch(monkeypatch, xpu=f"{YEAR}0000")
+    assert kernels_xpu.backend.probe().startswith("there is no Intel GPU")
+    vendor.write_text("0x8086\n")
+    assert kernels_xpu.backend.probe() is None
+    later = int(YEAR) + 1
+    host.pretend_torch(monkeypatch, xpu=f"{later}0000")
+    assert f"setvars.sh of oneAPI {later} and run: nox -s build-xpu" in kernels_xpu.backend.probe()
