@@ -30,7 +30,7 @@ class Pieces {
     for (int i = 1; i < kMaxSlices; ++i) {
       if (piece >= ends_[i - 1]) slice = i, first = ends_[i - 1];
     }
-    return {tensors.slices[slice], piece - first};
+    return {device::pick(tensors.slices, slice), piece - first};
   }
 
  private:

@@ -33,6 +33,12 @@ DEVICE void store16(void* to, const uint32_t (&words)[4]) {
 // Keeps the compiler from moving earlier loads behind later ones. It waits for none of them.
 DEVICE void keep_load_order() { __syncwarp(); }
 
+// An element of an array in the kernel's argument.
+template <class T, int N>
+DEVICE const T& pick(const T (&items)[N], int index) {
+  return items[index];
+}
+
 DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
   return __shfl_xor_sync(kAllLanes, value, mask);

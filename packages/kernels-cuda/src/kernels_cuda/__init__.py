@@ -1,7 +1,6 @@
 """The NVIDIA backend of llm-kernels."""
 
 import ctypes
-import json
 from pathlib import Path
 
 import torch
@@ -11,11 +10,6 @@ from kernels_common import Backend, native
 __all__ = ["backend"]
 
 _HERE = Path(__file__).parent
-
-
-def _build() -> dict[str, str]:
-    build: dict[str, str] = json.loads((_HERE / "build.json").read_text())
-    return build
 
 
 def _torch_problem() -> str | None:
@@ -34,7 +28,7 @@ def _driver_problem() -> str | None:
     # Unlike nearly all of the driver's functions, this one needs no cuInit, which spoils a fork.
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
-    offered, needed = version.value // 1000, int(_build()["cuda"].split(".")[0])
+    offered, needed = version.value // 1000, int(native.build_of(_HERE)["cuda"].split(".")[0])
     if offered < needed:
         return (
             f"the NVIDIA driver runs CUDA {offered}, but kernels-cuda was built with CUDA {needed};"
@@ -44,8 +38,8 @@ def _driver_problem() -> str | None:
 
 
 def _probe() -> str | None:
-    if problems := [problem for problem in (_torch_problem(), _driver_problem()) if problem]:
-        return ". Also, ".join(problems)
+    if problems := native.all_problems(_torch_problem(), _driver_problem()):
+        return problems
     if torch.cuda.device_count() == 0:
         return "no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
     return None
@@ -57,5 +51,5 @@ backend = Backend(
     spec_version=1,
     probe=_probe,
     load=lambda: native.load_library(_HERE / "libkernels_cuda.so"),
-    describe=lambda: "CUDA {cuda} for {architectures}".format_map(_build()),
+    describe=lambda: "CUDA {cuda} for {architectures}".format_map(native.build_of(_HERE)),
 )
