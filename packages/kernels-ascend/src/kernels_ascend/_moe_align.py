@@ -70,7 +70,7 @@ def _classify(
                 local = gather_indices(expert_map, map_stride, wide_map, places)
                 bucket = tl.where((bucket >= 0) & (local < limit), local, -1.0)
             if first == 0:
-                store_row(bucket_of + at, IDS, bucket)
+                tl.store(bucket_of + at + tl.arange(0, IDS), bucket)
             tally += tl.sum(_matches(bucket, first, BUCKETS), 0).to(tl.int32)
         mine = counts + tl.program_id(0) * buckets + first
         store_row(mine, extent(buckets, first, BUCKETS), tally)
