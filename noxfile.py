@@ -13,7 +13,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from devtools import cuda, rocm, wheels, xpu
+from devtools import ascend, cuda, rocm, wheels, xpu
 from devtools.environment import Environment, for_device, managed
 
 nox.options.sessions = ["test"]
@@ -107,11 +107,40 @@ def test_portable(session: nox.Session) -> None:
         built = [*core, xpu.build_portable(environment, icpx, width)]
         installed = wheels.install(environment, f"portable-{width}", built)
         chosen = ["-q", "-m", "not large", *arguments]
-        _pytest(installed, "portable", chosen, BACKEND_TESTS, **xpu.runtime_variables(icpx))
+        _pytest(
+            installed, "portable", chosen, ("tests/conformance",), **xpu.runtime_variables(icpx)
+        )
 
     # Side by side: most of the time goes to compilers that use one core.
     with ThreadPoolExecutor() as pool:
         list(pool.map(test_width, set(options.width or (16, 64))))
+
+
+@nox.session(name="test-ascend")
+def test_ascend(session: nox.Session) -> None:
+    """Run the conformance suite on an Ascend NPU."""
+    environment = ascend.npu_environment(session)
+    _test_on_gpu(environment, "ascend", wheels.build(environment, "kernels-ascend"))
+
+
+@nox.session(name="test-ascend-host")
+def test_ascend_host(session: nox.Session) -> None:
+    """Interpret and compile the Ascend kernels with no NPU, and write their wheel into dist/."""
+    environment = ascend.host_environment(session)
+    built = [*wheels.build_core(environment), wheels.build(environment, "kernels-ascend")]
+    wheels.publish(environment, [*built, wheels.build(environment, "kernels")])
+    environment = wheels.install(environment, "ascend", built).with_folder(ascend.HARNESS)
+    launches = wheels.BUILD / "ascend-launches.jsonl"
+    launches.write_text("")
+    shared = {"ASCEND_HOST_LAUNCHES": str(launches), "OMP_NUM_THREADS": "1"}
+
+    small = ["-q", "-n", "auto", "--dist=worksteal", "-m", "not large and not huge and not model"]
+    suite = ("tests/conformance", "tests/ascend/interpreted")
+    arguments = [*small, *session.posargs]
+    _pytest(environment, "ascend-interpreted", arguments, suite, TRITON_INTERPRET="1", **shared)
+    if not session.posargs:
+        rest = ("tests/ascend/compiled", "tests/wheels/test_ascend.py")
+        _pytest(environment, "ascend", ["-q"], rest, **shared)
 
 
 @nox.session(name="bench-cuda")
@@ -142,7 +171,7 @@ def lint(session: nox.Session) -> None:
 def build(session: nox.Session) -> None:
     """Write every wheel that this machine's toolchains allow into dist/."""
     environment = managed(session, "build")
-    anywhere = (*wheels.CORE, "kernels", "kernels-cpu")
+    anywhere = (*wheels.CORE, "kernels", "kernels-cpu", "kernels-ascend")
     built = [wheels.build(environment, name) for name in anywhere]
     if nvcc := cuda.find_nvcc():
         built.append(cuda.build(environment, nvcc))

@@ -1,0 +1,105 @@
+"""What an ACL graph and a server need of the launch code."""
+
+import pytest
+import torch
+from ascend_host import compiler
+from conformance.calls import Intercept
+from conformance.rig import Rig
+from conformance.samples import each_sample, sample
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from kernels_ascend._launch import Kernel
+from kernels_ascend._registration import run
+
+from . import models
+
+
+class NoDeviceReads(TorchDispatchMode):
+    """Fails on any op that brings a value to the host, or takes a shape from values."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        assert not reads, f"{func} reads the device"
+        result = func(*args, **(kwargs or {}))
+        to_host = isinstance(result, torch.Tensor) and result.device.type == "cpu"
+        assert not to_host, f"{func} reads the device"
+        return result
+
+
+def without_values(function, args):
+    """Calls `function` on fake tensors like those in `args`, on a device that is not the host."""
+
+    def fake(tensor):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    with FakeTensorMode():
+        args = tree_map_only(torch.Tensor, fake, args)
+        with NoDeviceReads(), compiler.collecting() as launched:
+            function(*args)
+    return launched
+
+
+# Triton looks at each address, though nothing here is compiled for its alignment.
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+@each_sample
+@pytest.mark.parametrize("tokens", [0, 1, 300])
+def test_no_op_reads_a_device_value(name, tokens):
+    rig, registered = Rig(torch.device("cpu"), seed=name), []
+    call = sample(rig, name, tokens, index_type=torch.int64)
+    with Intercept(lambda op, args: registered.append((op.name, *args))):
+        call(call.tensors(rig.device))
+    for args in registered:
+        assert bool(without_values(run, args)) == (tokens > 0)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [int, bool, torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu, torch.nonzero],
+    ids=lambda read: read.__name__,
+)
+def test_a_read_is_caught(read):
+    with pytest.raises((AssertionError, RuntimeError), match=r"reads the device|tolist.*Fake"):
+        without_values(read, [torch.ones(1, dtype=torch.int32)])
+
+
+def test_token_counts_cause_no_recompile():
+    """By Triton's own cache keys, which single out 1, multiples of 16 and sizes past int32."""
+
+    def keys(calls):
+        with compiler.collecting() as found:
+            models.launch(calls)
+        return set(found)
+
+    sizes = {"ranks": (16, 64), "widths": (3584,)}
+    warm = keys(models.calls(1, models.BF16, **sizes))
+    for tokens in (2, 16, 17, 255, 4096, 70_001):
+        assert keys(models.calls(tokens, models.BF16, **sizes)) == warm, tokens
+    assert keys(models.lora(2**31 + 1, models.BF16, **sizes)) <= warm
+
+
+@pytest.fixture
+def grids(monkeypatch):
+    """Each launch's kernel and number of programs."""
+    found = []
+
+    def launch(kernel, programs):
+        return lambda *args, **options: found.append((kernel._jitted.__name__, programs))
+
+    monkeypatch.setattr(Kernel, "__getitem__", launch)
+    return found
+
+
+def test_a_launch_has_at_most_one_program_per_core(grids):
+    models.launch(models.calls(70_001, models.BF16, ranks=(16,)))
+    for kernel, programs in grids:
+        cores = 20 if kernel == "_sgmv" else 40
+        assert cores // 3 < programs <= cores, kernel
+
+
+def test_one_long_segment_takes_every_cube_core(grids):
+    x, a = models.empty(models.BF16, 4096, 3584), models.empty(models.BF16, 1, 16, 3584)
+    one = models.empty(models.INT32, 1)
+    run("sgmv_shrink", x, a, models.empty(models.FP32, 4096, 16), one, one, 1.0)
+    assert grids == [("_sgmv", 20)]
