@@ -19,6 +19,7 @@ LIBRARY = host.library_of(kernels_rocm)
 HIP = native.build_of(LIBRARY.parent)["hip"]
 ASKED = os.environ.get("PYTORCH_ROCM_ARCH") or "gfx90a gfx942 gfx950 gfx1100"
 TARGETS = re.findall(r"gfx\w+", ASKED)
+CONVERTS_FP8 = ("gfx94", "gfx95", "gfx12")
 
 # The forms of the streaming kernels that take 16 bytes of their input at a time.
 WIDE = r"(F16, 8|Bf16, 8|float, 4)\b"
@@ -83,6 +84,8 @@ def test_shared_memory_fits_every_gpu(built, target):
 @pytest.mark.parametrize("family", STREAMING)
 def test_streaming_kernels_load_16_bytes(built, target, family):
     kernels = matching(built[target], f"{family}<{STREAMING[family]}")
+    if not target.startswith(CONVERTS_FP8):  # then the forms that need it are never launched
+        kernels = matching(kernels, r"(?!.*Fp8Codec<\w+, \d+, true>)")
     assert lacking(kernels, r"global_load_(dwordx4|b128)") == []
 
 
@@ -97,7 +100,7 @@ def test_lora_tiles_use_mfma_on_cdna(built, target, element, suffix):
 @each_target
 def test_fp8_is_converted_by_the_hardware_that_can(built, target):
     kernels = matching(built[target], rf"(?!PartialAmax)\w+<Fp8Codec<{WIDE}, true>")
-    if target.startswith(("gfx94", "gfx95", "gfx12")):
+    if target.startswith(CONVERTS_FP8):
         assert lacking(kernels, "v_cvt_pk_fp8_f32") == []
         top = "0x43600000" if target.startswith("gfx94") else "0x43e00000"  # 224 or 448
         assert lacking(kernels, top) == []

@@ -47,6 +47,13 @@ DEVICE void store16(void* to, const uint32_t (&words)[4]) {
 
 DEVICE void keep_load_order() {}
 
+// Left alone, the compiler sinks arithmetic past later loads until their results spill.
+template <int N>
+DEVICE void settle(float (&values)[N]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+v"(value));
+}
+
 // An element of an array in the kernel's argument.
 template <class T, int N>
 DEVICE const T& pick(const T (&items)[N], int index) {

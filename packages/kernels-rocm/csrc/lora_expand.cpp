@@ -33,9 +33,9 @@ struct MfmaExpand : Kernel {
     const auto piece = pieces.find(args, number);
     const LoraSlice& slice = piece.slice;
     const Tile tile = tiler.find(tiler.prepare(slot, shared), shared);
-    if (tile.size == 0 || tile.adapter < 0) return;
-
     const int64_t first_column = int64_t{piece.index} * kColumns + 32 * warp();
+    if (tile.size == 0 || tile.adapter < 0 || first_column >= slice.width) return;
+
     const int64_t out_column = first_column + 8 * fragment_part();
     const int64_t weight_column = first_column + 8 * (fragment_row() / 4) + fragment_row() % 4;
     const auto owns = [&](int m) {
@@ -64,6 +64,7 @@ struct MfmaExpand : Kernel {
       }
 #pragma unroll
       for (int m = 0; m < kRowTiles; ++m) {
+        if (16 * m >= tile.size) break;
         const Pack<T, 8> low_rank = load_low_rank(slice, tokens[m], rank);
 #pragma unroll
         for (int n = 0; n < 2; ++n) multiply_chunk(sums[m][n], weights[n], low_rank);

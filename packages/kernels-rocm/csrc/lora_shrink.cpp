@@ -39,11 +39,11 @@ struct MfmaShrink : Kernel {
     const int64_t width = args.slices[0].width;
     constexpr int kStep = kChunks * kChunk;
 #pragma unroll 1
-    for (int64_t round = 0; round < width; round += kTileWaves * kStep) {
+    for (int64_t first = warp() * kStep; first < width; first += kTileWaves * kStep) {
       Pack<T, 8> packs[kChunks][kRowTiles + kRankTiles];
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) {
-        const int64_t column = round + warp() * kStep + c * kChunk + 8 * fragment_part();
+        const int64_t column = first + c * kChunk + 8 * fragment_part();
 #pragma unroll
         for (int i = 0; i < kRowTiles + kRankTiles; ++i) {
           packs[c][i] = Pack<T, 8>::load_or_zeros(rows[i] + column, column < width);

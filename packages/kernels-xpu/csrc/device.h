@@ -42,6 +42,9 @@ DEVICE void store16(void* to, const uint32_t (&words)[4]) {
 
 DEVICE void keep_load_order() {}
 
+template <int N>
+DEVICE void settle(float (&)[N]) {}
+
 // An element of an array in the kernel's argument. Indexing it, or branching among its elements,
 // would have every thread copy the whole argument to memory.
 template <class T, int N>

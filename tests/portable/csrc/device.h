@@ -13,17 +13,23 @@ inline bool has_mfma(const Context&) { return kWarp == 64; }
 //   C[i][j] and D[i][j] are element i % 4 of lane j + 16 * (i / 4).
 template <bool kBf16>
 DEVICE void mfma(float (&c)[4], uint64_t a, uint64_t b) {
-  const auto element = [](uint64_t operand, int row, int k) {
-    const uint64_t from = sycl::select_from_group(lanes(), operand, row + 16 * (k / 4));
-    const uint16_t bits = from >> 16 * (k % 4);
-    return kBf16 ? float_of(uint32_t{bits} << 16) : widen_f16(bits);
+  // In integers and one product: the CPU device would convert halves one lane at a time.
+  const auto element = [](uint64_t operand, int k) {
+    const uint32_t bits = operand >> 16 * (k % 4) & 0xFFFF, size = (bits & 0x7FFF) << 13;
+    const uint32_t wide =
+        size >= 0x1F << 23 ? size | 0xFF << 23 : bits_of(float_of(size) * 0x1p112f);
+    return float_of(kBf16 ? bits << 16 : wide | (bits & 0x8000) << 16);
   };
   const int lane = lanes().get_local_linear_id(), j = lane % 16, first_i = lane / 16 * 4;
 #pragma unroll 1
-  for (int k = 0; k < 16; ++k) {
-    const float b_kj = element(b, j, k);
+  for (int first_k = 0; first_k < 16; first_k += 4) {
+    const uint64_t b_j = sycl::select_from_group(lanes(), b, j + 16 * (first_k / 4));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) c[i] += element(a, first_i + i, k) * b_kj;
+    for (int i = 0; i < 4; ++i) {
+      const uint64_t a_i = sycl::select_from_group(lanes(), a, first_i + i + 16 * (first_k / 4));
+#pragma unroll
+      for (int k = 0; k < 4; ++k) c[i] += element(a_i, k) * element(b_j, k);
+    }
   }
 }
 
