@@ -17,7 +17,8 @@ else()
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS ${root}/common/csrc/portable/*.cpp
-     ${root}/packages/kernels-${vendor}/csrc/lora*.cpp csrc/*.cpp)
+     ${root}/packages/kernels-${vendor}/csrc/lora*.cpp
+     ${root}/packages/kernels-${vendor}/csrc/moe_route.cpp csrc/*.cpp)
 llm_kernels_add_backend(kernels_portable PACKAGE kernels_portable SOURCES ${sources})
 target_include_directories(kernels_portable PRIVATE ${root}/packages)
 target_compile_definitions(kernels_portable PRIVATE LLM_KERNELS_CORES=${cores})

@@ -83,6 +83,7 @@ struct Expand : Kernel {
 #pragma unroll
           for (int c = 0; c < kColumns; ++c) sums[t][c] = device::fma(x[i], w[c][i], sums[t][c]);
         }
+        device::settle(sums[t]);
       }
     }
 

@@ -82,6 +82,7 @@ struct Shrink : Kernel {
             sums[t][r] = device::fma(x[i / N][i % N], w[i / N][r][i % N], sums[t][r]);
           }
         }
+        device::settle(sums[t]);
       }
     }
 

@@ -33,6 +33,10 @@ DEVICE void store16(void* to, const uint32_t (&words)[4]) {
 // Keeps the compiler from moving earlier loads behind later ones. It waits for none of them.
 DEVICE void keep_load_order() { __syncwarp(); }
 
+// Has the sums computed by here, where a compiler would put that off and run out of registers.
+template <int N>
+DEVICE void settle(float (&)[N]) {}
+
 // An element of an array in the kernel's argument.
 template <class T, int N>
 DEVICE const T& pick(const T (&items)[N], int index) {
