@@ -11,7 +11,7 @@ import torch
 
 from . import peers, report, timing
 from .host import host_times
-from .measure import measure
+from .measure import growth, measure
 from .parity import differing_bytes
 from .workloads import WORKLOADS
 
@@ -46,6 +46,7 @@ def main() -> int:
         "torch": torch.__version__,
         "bandwidth": timing.bandwidth(),
         "results": [],
+        "growth": {},
     }
     if "vllm" in contenders and not options.op:
         record.update(parity=differing_bytes(), host=host_times())
@@ -54,6 +55,8 @@ def main() -> int:
         workload = WORKLOADS[name]
         for shape in (*workload.shapes, *workload.odd_shapes):
             record["results"].append(asdict(measure(workload, shape, contenders)))
+        if workload.fields.startswith("tokens"):
+            record["growth"][name] = growth(workload)
 
     options.out.mkdir(parents=True)
     (options.out / "results.json").write_text(json.dumps(record, indent=1))

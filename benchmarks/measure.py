@@ -78,3 +78,13 @@ def measure(workload: type[Workload], shape: Sequence[Any], contenders: Sequence
         result.separated[contender] = timing.on_device(calls, plain) - plain_time
     torch.cuda.empty_cache()
     return result
+
+
+def growth(workload: type[Workload]) -> float:
+    """Our time for 10,000 tokens over that for 1,000, in the worst of the workload's shapes."""
+
+    def time(shape: Sequence[Any]) -> float:
+        return timing.on_device([inputs.ours for inputs in input_sets(workload, shape)[0]])
+
+    pairs = zip(workload.resized(1_000), workload.resized(10_000), strict=True)
+    return max(time(large) / time(small) for small, large in pairs)

@@ -21,8 +21,17 @@ def speed_up(times: dict[str, float]) -> float:
 def tables(record: Record) -> str:
     parts = [f"{record['gpu']}, torch {record['torch']}, {record['bandwidth'] / 1e6:.2f} TB/s."]
     by_op = _by_op(record)
-    summary = [_summary(op, results, record["bandwidth"]) for op, results in _contested(by_op)]
-    headers = ["Op", "Speed-up", "Standard", "Odd", "Worst case", "Separated", "Bandwidth"]
+    summary = [_summary(op, results, record) for op, results in _contested(by_op)]
+    headers = [
+        "Op",
+        "Speed-up",
+        "Standard",
+        "Odd",
+        "Worst case",
+        "Separated",
+        "Bandwidth",
+        "Growth",
+    ]
     parts.append(_table(headers, summary))
     for op, results in by_op.items():
         names = list(dict.fromkeys(name for result in results for name in result.chained))
@@ -90,11 +99,12 @@ def _contested(by_op: dict[str, list[Result]]) -> list[tuple[str, list[Result]]]
     return [(op, results) for op, results in kept.items() if results]
 
 
-def _summary(op: str, results: list[Result], bandwidth: float) -> list[str]:
+def _summary(op: str, results: list[Result], record: Record) -> list[str]:
     def mean(times: Iterable[dict[str, float]]) -> str:
         speed_ups = [speed_up(case) for case in times]
         return f"{geometric_mean(speed_ups):.2f}x" if speed_ups else ""
 
+    bandwidth, growth = record["bandwidth"], record["growth"].get(op)
     shares = [r.moved / r.chained["ours"] / bandwidth for r in results if r.moved > LARGE_BYTES]
     return [
         op,
@@ -104,6 +114,7 @@ def _summary(op: str, results: list[Result], bandwidth: float) -> list[str]:
         f"{min(speed_up(r.chained) for r in results):.2f}x",
         mean(r.separated for r in results),
         f"{min(shares):.0%}" if shares else "",
+        f"{growth:.1f}x" if growth else "",
     ]
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 TOKENS = (1, 32, 512, 8192)
 
+Shapes = Sequence[tuple[Any, ...]]
+
 
 class Workload(ABC):
     """One set of random inputs for one shape, with its output buffers.
@@ -20,11 +22,16 @@ class Workload(ABC):
 
     name: ClassVar[str]
     fields: ClassVar[str]  # what the numbers of a shape mean; the first sets the plot's x
-    shapes: ClassVar[Sequence[tuple[Any, ...]]]
-    odd_shapes: ClassVar[Sequence[tuple[Any, ...]]]
+    shapes: ClassVar[Shapes]
+    odd_shapes: ClassVar[Shapes]
     # The relative error that our result may have. Peers round differently, and get more.
     tolerance: ClassVar[float] = 0.0
     peer_tolerance: ClassVar[float] = 2e-2
+
+    @classmethod
+    def resized(cls, tokens: int) -> Shapes:
+        """Shapes with this many tokens, to see how the time grows."""
+        return [(tokens, *cls.shapes[-1][1:])]
 
     @abstractmethod
     def __init__(self, *shape: Any) -> None: ...

@@ -5,7 +5,6 @@ do that work inside it.
 """
 
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, float32
@@ -14,7 +13,7 @@ import llm_kernels as K
 from kernels_common import OPS
 
 from ..peers import forget_lora_weights, vllm_lora
-from .base import Workload, integers, normal, output, size_of
+from .base import Shapes, Workload, integers, normal, output, size_of
 
 _SCALE = 0.5
 _BATCHES = ((1, 1), (32, 32), (256, 256), (2048, 8), (8192, 16))
@@ -22,18 +21,6 @@ _BATCHES = ((1, 1), (32, 32), (256, 256), (2048, 8), (8192, 16))
 
 class _Lora(Workload):
     """A ragged batch has segments of random lengths, and some rows with no adapter."""
-
-    fields = "tokens, segments, adapters, hidden, rank, ragged"
-    shapes: Any = tuple((*batch, 8, 3584, rank, False) for batch in _BATCHES for rank in (16, 64))
-    odd_shapes: Any = (
-        (7, 7, 8, 1536, 8, True),
-        (100, 100, 16, 2880, 32, True),
-        (500, 500, 4, 1536, 128, True),
-        (1024, 1024, 32, 4096, 16, True),
-        (1000, 11, 8, 2880, 32, True),
-        (3000, 5, 8, 2880, 8, True),
-        (5000, 23, 8, 1536, 128, True),
-    )
 
     def __init__(self, tokens: int, segments: int, adapters: int, ragged: bool) -> None:
         forget_lora_weights()
@@ -69,7 +56,25 @@ class _Lora(Workload):
         return len(present) * row + len(present.unique()) * adapter
 
 
-class Shrink(_Lora):
+class _Step(_Lora):
+    fields = "tokens, segments, adapters, hidden, rank, ragged"
+    shapes = tuple((*batch, 8, 3584, rank, False) for batch in _BATCHES for rank in (16, 64))
+    odd_shapes = (
+        (7, 7, 8, 1536, 8, True),
+        (100, 100, 16, 2880, 32, True),
+        (500, 500, 4, 1536, 128, True),
+        (1024, 1024, 32, 4096, 16, True),
+        (1000, 11, 8, 2880, 32, True),
+        (3000, 5, 8, 2880, 8, True),
+        (5000, 23, 8, 1536, 128, True),
+    )
+
+    @classmethod
+    def resized(cls, tokens: int) -> Shapes:
+        return [(tokens, segments, 8, 3584, 16, True) for segments in (tokens, tokens // 4, 16)]
+
+
+class Shrink(_Step):
     name = "lora_shrink"
     tolerance = 1e-5
 
@@ -96,7 +101,7 @@ class Shrink(_Lora):
         return self.used([self.x, self.y], [self.a])
 
 
-class Expand(_Lora):
+class Expand(_Step):
     name = "lora_expand"
     tolerance = 4e-3
 

@@ -1,12 +1,14 @@
 """Routing tokens to experts, and summing what the experts return."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, float32, int32
 
 import llm_kernels as K
 from kernels_common import OPS
 
-from .base import TOKENS, Workload, compiled, normal, output, size_of
+from .base import TOKENS, Shapes, Workload, compiled, normal, output, size_of
 
 
 def _sum_slots(x: Tensor) -> Tensor:
@@ -17,7 +19,13 @@ class TopkSoftmax(Workload):
     name = "topk_softmax"
     fields = "tokens, experts, k"
     shapes = tuple((tokens, *routing) for tokens in TOKENS for routing in ((8, 2), (256, 8)))
-    odd_shapes = ((7, 60, 4), (200, 384, 8), (3000, 60, 4), (3000, 384, 8), (5000, 64, 6))
+    odd_shapes: ClassVar[Shapes] = (
+        (7, 60, 4),
+        (200, 384, 8),
+        (3000, 60, 4),
+        (3000, 384, 8),
+        (5000, 64, 6),
+    )
     tolerance = 1e-6
 
     def __init__(self, tokens: int, experts: int, k: int) -> None:

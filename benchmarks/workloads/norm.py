@@ -1,12 +1,14 @@
 """RMS norm, alone, after a residual add, and ahead of per-token fp8."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, float8_e4m3fn, float32
 
 import llm_kernels as K
 from kernels_common import OPS
 
-from .base import TOKENS, Workload, compiled, normal, output, size_of
+from .base import TOKENS, Shapes, Workload, compiled, normal, output, size_of
 
 _EPS = 1e-6
 
@@ -24,7 +26,7 @@ def _add_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tens
 class _Norm(Workload):
     fields = "tokens, hidden"
     shapes = tuple((tokens, 4096) for tokens in TOKENS)
-    odd_shapes: tuple[tuple[int, int], ...] = ((7, 2880), (200, 1536), (3000, 7168))
+    odd_shapes: ClassVar[Shapes] = ((7, 2880), (200, 1536), (3000, 7168))
     tolerance = 1e-3
 
     def __init__(self, tokens: int, hidden: int) -> None:

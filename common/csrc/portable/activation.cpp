@@ -5,8 +5,8 @@
 namespace llm_kernels {
 namespace {
 
-// A thread makes kDepth packs of one row. The narrow path chooses its activation at run time.
-template <class T, int N, Activation kActivation, int kDepth>
+// A thread makes one pack. The narrow path chooses its activation at run time.
+template <class T, int N, Activation kActivation>
 struct Gated : Kernel {
   static constexpr int kThreads = 256;
   GatedArgs args;
@@ -20,21 +20,11 @@ struct Gated : Kernel {
     const T* ups = gates + args.width;
     T* out = place.in<T>(args.out) + item * N;
     if (!grid.holds(row, item)) return;
-    const int reach = int(least<int64_t>(grid.items - item, INT32_MAX)), step = grid.span();
     await_inputs(gates, ups, out);
 
-    Pack<T, N> gate[kDepth], up[kDepth];
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      gate[i] = Pack<T, N>::load_or_zeros(gates + i * step * N, i == 0 || i * step < reach);
-      up[i] = Pack<T, N>::load_or_zeros(ups + i * step * N, i == 0 || i * step < reach);
-    }
+    const auto gate = Pack<T, N>::load(gates), up = Pack<T, N>::load(ups);
     device::keep_load_order();
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      if (i > 0 && i * step >= reach) break;
-      gated(N == 1 ? args.activation : kActivation, gate[i], up[i]).store(out + i * step * N);
-    }
+    gated(N == 1 ? args.activation : kActivation, gate, up).store(out);
   }
 };
 
@@ -46,13 +36,9 @@ void launch(const GatedArgs& args, Context& context) {
     constexpr int N = decltype(count)::value;
     const auto run = [&](auto activation) {
       constexpr Activation kActivation = N == 1 ? Activation::silu : Activation(int(activation));
-      const auto go = [&](auto depth) {
-        const RowGrid grid(args.outer.rows, args.width / N, TUNE(threads, 256), depth);
-        launch_rows(
-            Gated<decltype(element), N, kActivation, depth>{{}, args, grid, RowFinder(args.outer)},
-            context);
-      };
-      TUNE(depth, 1) == 1 ? go(Int<1>{}) : go(Int<2>{});
+      using Chosen = Gated<decltype(element), N, kActivation>;
+      const RowGrid grid(args.outer.rows, args.width / N, Chosen::kThreads);
+      launch_rows(Chosen{{}, args, grid, RowFinder(args.outer)}, context);
     };
     switch (args.activation) {
       case Activation::silu:

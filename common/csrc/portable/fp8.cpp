@@ -147,9 +147,9 @@ void launch_row_scale(const Fp8Tensors& tensors, Strided<float> scales, const fl
                       bool per_token, Context& context) {
   with_codec(tensors, tensors.columns, context, [&](auto codec) {
     using Codec = decltype(codec);
-    launch_row_pass<true>(Unchanged<Codec>{codec, {Divisor(1), 0}},
-                          RowScale<Codec>{codec, scales, scale_ub, per_token}, tensors.rows,
-                          tensors.columns / codec.kElements, context);
+    launch_row_pass(Unchanged<Codec>{codec, {Divisor(1), 0}},
+                    RowScale<Codec>{codec, scales, scale_ub, per_token}, tensors.rows,
+                    tensors.columns / codec.kElements, context);
   });
 }
 

@@ -47,8 +47,8 @@ void launch_groups(const Fp8PerGroupArgs& args, const Codec& codec, MakeSource m
   const GroupScale<Codec> sink{
       codec,    groups,           args.scales, args.scale_row_stride, args.scale_column_stride,
       args.eps, args.power_of_two};
-  launch_row_pass<false>(make_source(Unchanged<Codec>{codec, groups}), sink,
-                         args.rows * groups.per_row.value(), groups.items, context);
+  launch_row_pass(make_source(Unchanged<Codec>{codec, groups}), sink,
+                  args.rows * groups.per_row.value(), groups.items, context);
 }
 
 }  // namespace

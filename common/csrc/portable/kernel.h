@@ -11,7 +11,6 @@
 
 #include "device.h"
 #include "launch/types.h"
-#include "portable/tune.h"
 
 namespace llm_kernels {
 

@@ -89,7 +89,7 @@ void launch_route(const MoeRouteArgs& args, Context& context) {
     using Routing = std::remove_pointer_t<decltype(router)>;
     if constexpr (Routing::kExperts <= 384) {  // with more, shared memory would pass 64 KB
       const int64_t blocks = ceil_div(args.topk.tokens, Routing::rows_per_block(context));
-      if (TUNE(fused, 1) && small && blocks <= Gather::most_blocks(context)) {
+      if (small && blocks <= Gather::most_blocks(context)) {
         return Gather::launch(
             Route<Routing, Gather>{{}, args.topk, group_size_of(args.topk), buckets}, int(blocks),
             context);

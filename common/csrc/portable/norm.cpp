@@ -143,7 +143,7 @@ bool wide_inputs(const RmsNormArgs& args) {
 template <class T, bool kAligned, class Sink>
 void launch_norm(const RmsNormArgs& args, const Sink& sink, Context& context) {
   const Normalised<T, kAligned> source{args, RowFinder(args.outer), float(1.0 / args.hidden)};
-  launch_row_pass<true>(source, sink, args.outer.rows, ceil_div(args.hidden, kWide<T>), context);
+  launch_row_pass(source, sink, args.outer.rows, ceil_div(args.hidden, kWide<T>), context);
 }
 
 }  // namespace

@@ -77,9 +77,9 @@ struct RowPass : Kernel {
   }
 };
 
-// The team depends on the row's length alone, so a row's bits do not depend on its batch. Unless
-// kTuned, one team serves all longer rows.
-template <bool kTuned, class Source, class Sink>
+// The team depends on the row's length alone, so a row's bits do not depend on its batch. On an
+// H200, four items a thread are 15% faster than two on many long rows, and 0.06 us slower on one.
+template <class Source, class Sink>
 void launch_row_pass(const Source& source, const Sink& sink, int64_t rows, int64_t items,
                      Context& context) {
   const auto run = [&](auto lanes, auto depth) {
@@ -89,14 +89,6 @@ void launch_row_pass(const Source& source, const Sink& sink, int64_t rows, int64
         kernel.kBlock ? threads_for(ceil_div(items, depth), kRowThreads) : kernel.kThreads,
         context);
   };
-#ifdef LLM_KERNELS_TUNING
-  if constexpr (std::is_same_v<typename Source::Item, Pack<Bf16, 8>>) {
-    if (TUNE(team, 0) == 161) return run(Int<16>{}, Int<1>{});
-    if (TUNE(team, 0) == 44) return run(Int<4>{}, Int<4>{});
-    if (TUNE(team, 0) == 1) return run(Int<kRowThreads>{}, Int<1>{});
-    if (TUNE(team, 0) == 2) return run(Int<kRowThreads>{}, Int<2>{});
-  }
-#endif
   if (items <= 32) return run(Int<8>{}, Int<2>{});
   run(Int<kRowThreads>{}, Int<4>{});
 }

@@ -106,25 +106,15 @@ DEVICE uint32_t round_to_fp8x2([[maybe_unused]] float low, [[maybe_unused]] floa
   return pair;
 }
 
-#ifdef LLM_KERNELS_TUNING
-DEVICE uint32_t release_mode() {
-  uint32_t n;
-  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(n));
-  return n & 3;
-}
-#else
-DEVICE uint32_t release_mode() { return 0; }
-#endif
 DEVICE void release_next() {
 #if __CUDA_ARCH__ >= 900
-  if (release_mode() == 0) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
 DEVICE void await_previous() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (release_mode() == 1) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

@@ -4,7 +4,7 @@
 namespace llm_kernels {
 namespace {
 
-constexpr int kMaxTileRows = 256;
+constexpr int kMaxTileRows = 128;
 constexpr int kGroup = 32;  // columns, and
 constexpr int kChunk = 32;  // ranks, that a 16-byte access by each lane covers
 
@@ -227,12 +227,8 @@ template <int kWarps, int kGroups, int kChunks, int kAhead, bool kLines = false,
           bool kAligned = true>
 void launch_tiles(const ExpandArgs& args, Pairing pairing, Context& context) {
   with_half_type(args.type, [&](auto element) {
-#ifdef LLM_KERNELS_TUNING
-    using Chosen = TileExpand<Bf16, kWarps, kGroups, kChunks, kAhead, kLines, kAligned>;
-    if (args.type == Float::f16) return launch_portable(args, pairing, context);
-#else
-    using Chosen = TileExpand<decltype(element), kWarps, kGroups, kChunks, kAhead, kLines, kAligned>;
-#endif
+    using Chosen =
+        TileExpand<decltype(element), kWarps, kGroups, kChunks, kAhead, kLines, kAligned>;
     const Pieces pieces(
         args, [](const LoraSlice& slice) { return ceil_div(slice.width, Chosen::kColumns); });
     const Divisor chunks(ceil_div(top_rank(args), kChunk));
@@ -240,12 +236,11 @@ void launch_tiles(const ExpandArgs& args, Pairing pairing, Context& context) {
       return rows / 16 * chunks.value() * sizeof(typename Chosen::Staged);
     };
     int rows = 16;
-    while (rows < 128 && staged_bytes(2 * rows) <= 32768 &&
+    while (rows < kMaxTileRows && staged_bytes(2 * rows) <= 32768 &&
            likely_tiles(args.rows, rows) * pieces.total() >
                Chosen::kResidentBlocks * device::traits(context).cores) {
       rows *= 2;
     }
-    rows = TUNE(rows, rows);
     const typename Chosen::Rows tiler(args.rows, rows);
     device::launch(Chosen{{}, args, pairing, tiler, pieces, Divisor(pieces.total()), chunks},
                    {tiler.slots() * pieces.total(), Chosen::kThreads,
@@ -274,27 +269,13 @@ void launch_best(const ExpandArgs& args, Pairing pairing, Context& context) {
   });
   const bool few =
       double(weights) * args.rows.tokens <= kUntiledProductsPerCore * device::traits(context).cores;
-  if (TUNE(untiled, few) || args.type == Float::f32 || !wide_output || !short_strides(args) ||
+  if (few || args.type == Float::f32 || !wide_output || !short_strides(args) ||
       !can_tile(args.rows)) {
     return launch_portable(args, pairing, context);
   }
   if (!wide_operands(args)) return launch_tiles<8, 1, 1, 2, false, false>(args, pairing, context);
-  switch (TUNE(etile, 1)) {
-    case 1:
-      return launch_by_rank<8, 1, 2>(args, pairing, context);
-    case 2:
-      return launch_by_rank<8, 1, 4>(args, pairing, context);
-    case 3:
-      return launch_by_rank<4, 2, 2>(args, pairing, context);
-    case 4:
-      return launch_by_rank<4, 2, 2, true>(args, pairing, context);
-    case 5:
-      return launch_by_rank<8, 2, 2, true>(args, pairing, context);
-    case 6:
-      return launch_by_rank<4, 2, 3, true>(args, pairing, context);
-    case 7:
-      return launch_by_rank<4, 1, 2>(args, pairing, context);
-  }
+  if (args.rows.tokens <= 512) return launch_by_rank<8, 1, 2>(args, pairing, context);
+  launch_by_rank<4, 2, 2, true>(args, pairing, context);
 }
 
 }  // namespace llm_kernels

@@ -6,7 +6,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "portable/tune.h"
 #include "runtime.h"
 #include "vendor/host.h"
 
@@ -98,7 +97,6 @@ void Entry::launch(const void* argument, const Shape& shape, const Context& cont
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
-  config.dynamicSmemBytes = (config.dynamicSmemBytes + 3) / 4 * 4 + TUNE(release, 0);
   void* arguments[] = {const_cast<void*>(argument)};
   check(cudaLaunchKernelExC(&config, function_, arguments), "launch a kernel");
 }
