@@ -74,6 +74,16 @@ def test_cuda(session: nox.Session) -> None:
         _pytest(environment, "cuda", SECOND_PASS, LLM_KERNELS_CUDA_ARCH="80")
 
 
+@nox.session(name="sanitize-cuda")
+def sanitize_cuda(session: nox.Session) -> None:
+    """Run the conformance suite under compute-sanitizer's memcheck and racecheck."""
+    environment, arguments = _with_cuda_backend(session, "test")
+    for tool in ("memcheck", "racecheck"):
+        options = (f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=llm_kernels")
+        tests = ("-m", "pytest", "--backend=cuda", *SECOND_PASS, *(arguments or BACKEND_TESTS))
+        environment.run("compute-sanitizer", *options, environment.python, *tests)
+
+
 @nox.session(name="test-rocm")
 def test_rocm(session: nox.Session) -> None:
     """Run the conformance suite on an AMD GPU."""

@@ -54,4 +54,4 @@ def on_host(call: Call) -> float:
 def bandwidth() -> float:
     """Bytes per microsecond that a large elementwise add moves."""
     a, b, out = torch.randn(3, 1 << 27, device="cuda")
-    return 3 * out.nbytes / on_device([lambda: torch.add(a, b, out=out)])
+    return 3 * float(out.nbytes) / on_device([lambda: torch.add(a, b, out=out)])

@@ -12,7 +12,7 @@ from .base import Workload, compiled, integers, normal, output, size_of
 def _unpack(words: Tensor) -> Tensor:
     column = torch.arange(8, device=words.device, dtype=words.dtype)
     shifted = words[..., None].bitwise_right_shift(column // 2 * 4 + column % 2 * 16)
-    return (shifted & 15).flatten(-2)
+    return shifted.bitwise_and(15).flatten(-2)
 
 
 def _dequantize(qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
