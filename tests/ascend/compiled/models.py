@@ -1,4 +1,4 @@
-"""Calls of every op at the shapes of real models, on tensors that have no memory."""
+"""Calls of every unfused op at the shapes of real models, on tensors that have no memory."""
 
 import itertools
 
@@ -42,6 +42,23 @@ def fp8(tokens, dtype):
             yield "fp8_quant_static", out, x, empty(FP32, *blocks)
         yield "fp8_quant_per_tensor", out, empty(FP32, 1), x
         yield "fp8_quant_per_token", out, empty(FP32, tokens, 1), x, None
+        for size in (128, width):
+            scales = empty(FP32, tokens, width // size)
+            yield "per_group_fp8_quant", out, scales, x, size, 1e-10, True
+
+
+def norms(tokens, dtype):
+    for shape in [*((width,) for width in WIDTHS), *((heads, size) for heads, _, size, _ in HEADS)]:
+        x, other = (empty(dtype, tokens, *shape) for _ in range(2))
+        yield "rms_norm", other, x, empty(dtype, shape[-1]), 1e-6
+        yield "fused_add_rms_norm", x, other, None, 1e-5
+
+
+def activations(tokens, dtype):
+    for width in WIDTHS:
+        out, x = empty(dtype, tokens, width), empty(dtype, tokens, 2 * width)
+        yield "silu_and_mul", out, x
+        yield "gelu_and_mul", out, x, True
 
 
 def awq(tokens, dtype):
@@ -63,14 +80,17 @@ def moe(tokens, dtype):
         ids, size = empty(INT32, tokens, k), aligned_size(tokens * k, experts, 16)
         aligned = (empty(INT32, n) for n in (size, size // 16, 1))
         logits, slots = empty(dtype, tokens, experts), empty(dtype, tokens, k, width)
-        yield "topk_softmax", empty(FP32, tokens, k), ids, logits, True, None
+        choice, groups = (empty(FP32, tokens, k), ids, logits, True), 8 if experts == 256 else 1
+        yield "topk_softmax", *choice, None
+        yield "topk_sigmoid", *choice, None, 1.0
+        yield "grouped_topk", *choice, empty(FP32, experts), 2.5, 1, groups, min(groups, 4)
         yield "moe_align_block_size", *aligned, ids, experts, 16, None
         yield "moe_sum", empty(dtype, tokens, width), slots, 1.0, None, None
 
 
 def calls(tokens, dtype, **lora_sizes):
     yield from lora(tokens, dtype, **lora_sizes)
-    for family in (fp8, awq, rotary, moe):
+    for family in (fp8, norms, activations, awq, rotary, moe):
         yield from family(tokens, dtype)
 
 

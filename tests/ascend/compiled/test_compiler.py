@@ -12,7 +12,7 @@ from ascend_host import compiler, record
 
 from kernels_ascend import _lora
 from kernels_ascend._launch import Kernel, Tile
-from kernels_common import OPS
+from kernels_common import OPS, Fusion
 
 from . import models
 
@@ -69,7 +69,8 @@ def test_every_specialisation_compiles():
     kernels = {
         name for m in modules for name, value in vars(m).items() if isinstance(value, Kernel)
     }
-    assert {call[0] for call in calls} == set(OPS)
+    unfused = {name for name, op in OPS.items() if not isinstance(op, Fusion)}
+    assert {call[0] for call in calls} == unfused
     assert names(launched) == names(real) == kernels
     print(f"{len(launched | real)} specialisations, {len(real)} of them for real models")
     assert not (found := gate(launched | real)), "\n".join(found)

@@ -1,4 +1,4 @@
-"""Quantisation to fp8, with a static, a per-tensor or a per-token scale."""
+"""Quantisation to fp8, with a static, a per-tensor, a per-token or a per-group scale."""
 
 import math
 from typing import NamedTuple
@@ -7,15 +7,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ._launch import Kernel, Tile, matrix, piece, tiles_in, unused, vector_programs
+from ._launch import Kernel, matrix, piece, unused, vector_programs
 from ._pieces.fp8_codec import TOPS, as_codes, divide, store_fp8
+from ._pieces.planes import TILE, find_band, planes_of, tile_for
 from ._pieces.reductions import larger, magnitudes, row_amax
 from ._pieces.tiles import extent, load_row, load_strided, load_tile, store_strided
 
-__all__ = ["fp8_quant_per_tensor", "fp8_quant_per_token", "fp8_quant_static"]
+__all__ = ["fp8_quant_per_tensor", "fp8_quant_per_token", "fp8_quant_static", "per_group_fp8_quant"]
 
-_TILE = Tile(4, 1024)
-_NARROW_TILE = Tile(32, 128)  # for a static scale whose blocks are no wider
 _MOST_PEAKS = 64  # programs that look for a tensor's amax
 
 
@@ -41,11 +40,7 @@ def _quantise_static(
     across = tl.cdiv(width, COLUMNS)
     for item in range(tl.program_id(0), outers * inners * down * across, tl.num_programs(0)):
         first = item % across * COLUMNS
-        line = item // across % down * ROWS
-        plane = item // (across * down)
-        outer = plane // inners
-        inner = plane % inners
-        rows = extent(lines, line, ROWS)
+        outer, inner, line, rows = find_band(item // across, inners, lines, ROWS)
         columns = extent(width, first, COLUMNS)
         source = x + outer * x_outer + inner * x_inner + line * x_line + first
         scales = scale + outer * scale_outer + inner * scale_inner + line * scale_line
@@ -109,31 +104,43 @@ def _quantise_per_tensor(
 
 
 @Kernel
-def _quantise_per_token(
-    x: tl.tensor, x_stride: tl.int64,
-    out: tl.tensor, out_stride: tl.int64, top: float,
-    scale: tl.tensor, scale_stride: tl.int64, least_scale: float,
-    bound: tl.tensor, bounded: tl.int64,
-    tokens: tl.int64, width: tl.int64,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+def _quantise_rows(
+    x: tl.tensor, x_outer: tl.int64, x_inner: tl.int64, x_line: tl.int64,
+    out: tl.tensor, out_outer: tl.int64, out_inner: tl.int64, out_line: tl.int64,
+    scale: tl.tensor, scale_outer: tl.int64, scale_inner: tl.int64, scale_line: tl.int64,
+    inners: tl.int64, lines: tl.int64, bands: tl.int64, width: tl.int64, top: float,
+    least: float, bound: tl.tensor, bounded: tl.int64, power_of_two: tl.int64,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """An item is a few whole rows, read once for their scales and once for their codes."""
-    for item in range(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.num_programs(0)):
-        token = item * ROWS
-        rows = extent(tokens, token, ROWS)
-        source = x + token * x_stride
-        amax = row_amax(source, x_stride, rows, width, ROWS, COLUMNS)
-        if bounded:
-            most = tl.load(bound)
-            amax = tl.where(amax > most, most, amax)
-        found = larger(divide(amax, tl.full((ROWS,), top, tl.float32)), least_scale)
-        store_strided(scale + token * scale_stride, scale_stride, rows, found)
-        divisor = tl.broadcast_to(found[:, None], (ROWS, COLUMNS))
+    """An item is a few whole rows, read once for their scales and once for their codes.
+
+    A row is a token, whose scale is at least `least`, or else a group, whose amax is.
+    """
+    for item in range(tl.program_id(0), bands, tl.num_programs(0)):
+        outer, inner, line, rows = find_band(item, inners, lines, ROWS)
+        source = x + outer * x_outer + inner * x_inner + line * x_line
+        target = out + outer * out_outer + inner * out_inner + line * out_line
+        amax = row_amax(source, x_line, rows, width, ROWS, COLUMNS)
+        tops = tl.full((ROWS,), top, tl.float32)
+        if GROUPS:
+            found = divide(larger(amax, least), tops)
+            if power_of_two:  # any fraction bit carries into the exponent
+                raised = (found.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+                found = raised.to(tl.float32, bitcast=True)
+            factors = _reciprocal(found)[:, None]
+        else:
+            if bounded:
+                most = tl.load(bound)
+                amax = tl.where(amax > most, most, amax)
+            found = larger(divide(amax, tops), least)
+            divisor = tl.broadcast_to(found[:, None], (ROWS, COLUMNS))
+        scales = scale + outer * scale_outer + inner * scale_inner + line * scale_line
+        store_strided(scales, scale_line, rows, found)
         for first in range(0, width, COLUMNS):
             columns = extent(width, first, COLUMNS)
-            tile = load_tile(source + first, x_stride, rows, columns, ROWS, COLUMNS)
-            values = divide(tile.to(tl.float32), divisor)
-            store_fp8(out + token * out_stride + first, out_stride, rows, columns, values, top)
+            values = load_tile(source + first, x_line, rows, columns, ROWS, COLUMNS).to(tl.float32)
+            values = values * factors if GROUPS else divide(values, divisor)
+            store_fp8(target + first, out_line, rows, columns, values, top)
 
 
 class _Axis(NamedTuple):
@@ -163,7 +170,7 @@ def fp8_quant_static(out: Tensor, input: Tensor, scale: Tensor) -> None:
             _Axis(across, width, width, scale.stride(1)),
         ]
     )
-    tile = _NARROW_TILE if width <= _NARROW_TILE.columns else _TILE
+    tile = tile_for(width)
     items = math.prod(axis.size for axis in axes[:2]) * tile.needed_for(axes[2].size, width)
     codes, _, top = as_codes(out)
     _quantise_static[vector_programs(items)](
@@ -175,11 +182,31 @@ def fp8_quant_per_tensor(out: Tensor, scale: Tensor, input: Tensor) -> None:
     if input.numel() == 0:
         scale.zero_()
         return
-    tiles = _TILE.needed_for(*input.shape)
+    tiles = TILE.needed_for(*input.shape)
     programs = vector_programs(min(tiles, _MOST_PEAKS))
     arguments = (*matrix(input), scale.new_empty(programs), *input.shape, tiles)
-    _find_peaks[programs](*arguments, *_TILE)
-    _quantise_per_tensor[programs](*arguments, *as_codes(out), scale, programs, *_TILE, _MOST_PEAKS)
+    _find_peaks[programs](*arguments, *TILE)
+    _quantise_per_tensor[programs](*arguments, *as_codes(out), scale, programs, *TILE, _MOST_PEAKS)
+
+
+def _launch_rows(
+    out: Tensor,
+    scale: Tensor,
+    input: Tensor,
+    least: float,
+    bound: Tensor | None = None,
+    power_of_two: bool = False,
+) -> None:
+    """`input` is [tokens, width] or [tokens, groups, width], and `scale` has a width of 1."""
+    planes, width, groups = planes_of(input), input.shape[-1], input.dim() == 3
+    tile = tile_for(width) if groups else TILE
+    bands = planes.bands(tile)
+    codes, _, top = as_codes(out)
+    _quantise_rows[vector_programs(bands)](
+        *planes.of(input), *planes.of(codes), *planes.of(scale), *planes.counts[1:], bands, width,
+        top, least, unused(input, torch.float32) if bound is None else bound, bound is not None,
+        power_of_two, *tile, groups,
+    )  # fmt: skip
 
 
 def fp8_quant_per_token(out: Tensor, scale: Tensor, input: Tensor, scale_ub: Tensor | None) -> None:
@@ -187,8 +214,13 @@ def fp8_quant_per_token(out: Tensor, scale: Tensor, input: Tensor, scale_ub: Ten
     if input.numel() == 0:
         scale.fill_(least_scale)
         return
-    bound = unused(input, torch.float32) if scale_ub is None else scale_ub
-    _quantise_per_token[vector_programs(tiles_in(len(input), _TILE.rows))](
-        *matrix(input), *as_codes(out), *matrix(scale), least_scale, bound, scale_ub is not None,
-        *input.shape, *_TILE,
-    )  # fmt: skip
+    _launch_rows(out, scale.view(-1, 1), input, least_scale, scale_ub)
+
+
+def per_group_fp8_quant(
+    out: Tensor, scales: Tensor, input: Tensor, group_size: int, eps: float, power_of_two: bool
+) -> None:
+    if input.numel() == 0:
+        return
+    out, input = (tensor.unflatten(1, (-1, group_size)) for tensor in (out, input))
+    _launch_rows(out, scales.unsqueeze(2), input, eps, power_of_two=power_of_two)

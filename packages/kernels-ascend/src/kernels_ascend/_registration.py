@@ -1,4 +1,4 @@
-"""Gives each op of the spec its kernel on the NPU's dispatch key."""
+"""Gives each op its kernel on the NPU's dispatch key. A fusion has none, so its steps run."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,12 +8,12 @@ import torch
 
 from kernels_common import OPS
 
-from . import _awq, _fp8, _lora, _moe_align, _moe_sum, _rotary, _topk
+from . import _activation, _awq, _fp8, _lora, _moe_align, _moe_sum, _norm, _rotary, _topk
 
 # Each module's `__all__` lists its launchers, named after their ops and with the same parameters.
 _LAUNCHERS: dict[str, Callable[..., None]] = {
     name: getattr(family, name)
-    for family in (_awq, _fp8, _lora, _moe_align, _moe_sum, _rotary, _topk)
+    for family in (_activation, _awq, _fp8, _lora, _moe_align, _moe_sum, _norm, _rotary, _topk)
     for name in family.__all__
 }
 _LIBRARY = torch.library.Library("llm_kernels", "IMPL")

@@ -1,28 +1,61 @@
-"""Routing: a softmax over the experts, and its k best."""
+"""Routing: score the experts, keep the best groups of them, and choose the k best of those."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from ._launch import Kernel, Tile, matrix, piece, tiles_in, unused, vector_programs
+from ._pieces.functions import sigmoid, tanh
 from ._pieces.indices import as_words, store_indices
 from ._pieces.reductions import row_shares, row_softmax
-from ._pieces.selection import start_selection, take_best
+from ._pieces.selection import drop_groups, start_selection, take_best
 from ._pieces.tiles import extent, lanes, load_row, load_tile, store_strided, store_tile
 
-__all__ = ["topk_softmax"]
+__all__ = ["grouped_topk", "topk_sigmoid", "topk_softmax"]
 
 # Tokens by experts. A call takes the first that spans its experts.
 _TILES = (Tile(16, 128), Tile(4, 512), Tile(1, 4096))
 _SLOTS = 64  # the most weights of a token that wait on the core for their sum
+_GROUPS = 32  # the most that the spec allows
+_SOFTMAX, _SIGMOID = 0, 1  # the spec's values of `scoring`; any other takes the logits as scores
 
 
 @piece
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Lambert's continued fraction near 0, where the exponential form cancels."""
-    square = x * x
-    near = x * ((square + 105.0) * square + 945.0) / ((15.0 * square + 420.0) * square + 945.0)
-    return tl.where(square < 0.5, near, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
+def _shares(
+    values: tl.tensor, count: tl.tensor, logit_bias: tl.tensor, has_logit_bias: tl.tensor,
+    soft_cap: tl.tensor, by_softmax: tl.tensor, by_sigmoid: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """The finite scores of rows of `count` logits."""
+    if soft_cap > 0:
+        values = tanh(values / soft_cap) * soft_cap
+    if has_logit_bias:
+        values += load_row(logit_bias, count, values.shape[1])[None, :]
+    if by_softmax:
+        values = row_softmax(tl.where(_leading(count, values), values, -float("inf")))
+    else:
+        if by_sigmoid:
+            values = sigmoid(values)
+        values = tl.where(tl.abs(values) < float("inf"), values, 0.0)
+    return values
+
+
+@piece
+def _leading(count: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    return tl.broadcast_to(lanes(tile.shape[1])[None, :], tile.shape) < count.to(tl.float32)
+
+
+@Kernel
+def _score(
+    logits: tl.tensor, stride: tl.int64, scores: tl.tensor, tokens: tl.int64, experts: tl.int64,
+    logit_bias: tl.tensor, has_logit_bias: tl.int64,
+    soft_cap: float, by_softmax: tl.int64, by_sigmoid: tl.int64, EXPERTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """An item is a token. For rows so wide that `_route` has no room to score them."""
+    count = experts.to(tl.int32)
+    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        row = load_tile(logits + token * stride, stride, 1, count, 1, EXPERTS).to(tl.float32)
+        row = _shares(row, count, logit_bias, has_logit_bias, soft_cap, by_softmax, by_sigmoid)
+        store_tile(scores + token * experts, experts, 1, count, row)
 
 
 @Kernel
@@ -30,12 +63,15 @@ def _route(
     logits: tl.tensor, logits_stride: tl.int64,
     weights: tl.tensor, weights_stride: tl.int64,
     ids: tl.tensor, ids_token: tl.int64, ids_slot: tl.int64, wide: tl.int64,
-    bias: tl.tensor, has_bias: tl.int64,
     logit_bias: tl.tensor, has_logit_bias: tl.int64,
+    soft_cap: float, by_softmax: tl.int64, by_sigmoid: tl.int64,
+    bias: tl.tensor, has_bias: tl.int64,
     padding: tl.tensor, has_padding: tl.int64,
     source_rows: tl.tensor, source_stride: tl.int64, has_source_rows: tl.int64,
-    tokens: tl.int64, experts: tl.int64, k: tl.int64, renormalize: tl.int64, soft_cap: float,
-    ROWS: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr,
+    tokens: tl.int64, experts: tl.int64, k: tl.int64, renormalize: tl.int64, scale: float,
+    group_size: tl.int64, groups: tl.int64, kept: tl.int64,
+    ROWS: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr, GROUPS: tl.constexpr,
+    SCORED: tl.constexpr,
 ) -> None:  # fmt: skip
     """An item is a few whole rows, which stay on the core through the k rounds of selection."""
     count = experts.to(tl.int32)
@@ -43,13 +79,11 @@ def _route(
         token = item * ROWS
         rows = extent(tokens, token, ROWS)
         source = logits + token * logits_stride
-        values = load_tile(source, logits_stride, rows, count, ROWS, EXPERTS).to(tl.float32)
-        if soft_cap > 0:
-            values = _tanh(values / soft_cap) * soft_cap
-        if has_logit_bias:
-            values += load_row(logit_bias, count, EXPERTS)[None, :]
-        real = tl.broadcast_to(lanes(EXPERTS)[None, :], (ROWS, EXPERTS)) < count.to(tl.float32)
-        shares = row_softmax(tl.where(real, values, -float("inf")))
+        shares = load_tile(source, logits_stride, rows, count, ROWS, EXPERTS).to(tl.float32)
+        if not SCORED:
+            shares = _shares(
+                shares, count, logit_bias, has_logit_bias, soft_cap, by_softmax, by_sigmoid
+            )
         scores = shares
         if has_bias:
             scores += load_row(bias, count, EXPERTS)[None, :]
@@ -57,7 +91,8 @@ def _route(
         if has_padding:
             padded = load_row(padding + token, rows, ROWS).to(tl.float16).to(tl.float32)
 
-        scores, numbers = start_selection(scores, real)
+        scores, numbers = start_selection(scores, _leading(count, scores))
+        scores, numbers = drop_groups(scores, numbers, group_size, groups, kept, has_bias, GROUPS)
         corner = weights + token * weights_stride
         chosen = tl.zeros((ROWS, SLOTS), tl.float32)
         for slot in range(k):
@@ -77,18 +112,22 @@ def _route(
         if k <= SLOTS:
             if renormalize:
                 chosen = row_shares(chosen)
-            store_tile(corner, weights_stride, rows, k.to(tl.int32), chosen)
+            store_tile(corner, weights_stride, rows, k.to(tl.int32), chosen * scale)
 
 
 @Kernel
-def _renormalise(
-    weights: tl.tensor, stride: tl.int64, tokens: tl.int64, k: tl.int64, MOST: tl.constexpr
-) -> None:
+def _rescale(
+    weights: tl.tensor, stride: tl.int64, tokens: tl.int64, k: tl.int64,
+    renormalize: tl.int64, scale: float, MOST: tl.constexpr,
+) -> None:  # fmt: skip
     """An item is a token. For more slots than `_route` keeps on the core."""
     count = k.to(tl.int32)
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
         row = weights + token * stride
-        store_tile(row, stride, 1, count, row_shares(load_tile(row, stride, 1, count, 1, MOST)))
+        chosen = load_tile(row, stride, 1, count, 1, MOST)
+        if renormalize:
+            chosen = row_shares(chosen)
+        store_tile(row, stride, 1, count, chosen * scale)
 
 
 def _optional_row(row: Tensor | None, like: Tensor, dtype: torch.dtype) -> tuple[Tensor, bool]:
@@ -97,29 +136,61 @@ def _optional_row(row: Tensor | None, like: Tensor, dtype: torch.dtype) -> tuple
     return row.view(dtype).contiguous(), True
 
 
-def topk_softmax(
-    weights: Tensor,
-    ids: Tensor,
-    logits: Tensor,
-    renormalize: bool,
-    bias: Tensor | None,
-    source_rows: Tensor | None = None,
-    is_padding: Tensor | None = None,
-    logit_bias: Tensor | None = None,
-    soft_cap: float = 0.0,
-) -> None:
+def _launch(
+    weights: Tensor, ids: Tensor, logits: Tensor, renormalize: bool, bias: Tensor | None,
+    scale: float, scoring: int, groups: int, kept: int, is_padding: Tensor | None,
+    source_rows: Tensor | None = None, logit_bias: Tensor | None = None, soft_cap: float = 0.0,
+) -> None:  # fmt: skip
     (tokens, experts), k = logits.shape, weights.shape[1]
     if tokens == 0:
         return
     tile = next(tile for tile in _TILES if experts <= tile.columns)
-    _route[vector_programs(tiles_in(tokens, tile.rows))](
-        *matrix(logits), *matrix(weights), *as_words(ids, logits),
-        *_optional_row(bias, logits, torch.float32),
+    # A branch around the groups' loops would take two more tiles than loops of no rounds do.
+    grouping = (experts // groups, groups, kept) if kept < groups else (experts, 0, 0)
+    scorer = (
         *_optional_row(logit_bias, logits, torch.float32),
+        soft_cap, scoring == _SOFTMAX, scoring == _SIGMOID,
+    )  # fmt: skip
+    programs, widest = vector_programs(tiles_in(tokens, tile.rows)), tile == _TILES[-1]
+    if widest:  # which leaves no room to load ahead either
+        scores = weights.new_empty(tokens, experts)
+        _score[programs](
+            *matrix(logits), scores, tokens, experts, *scorer, tile.columns, multibuffer=False
+        )
+        logits = scores
+    _route[programs](
+        *matrix(logits), *matrix(weights), *as_words(ids, logits), *scorer,
+        *_optional_row(bias, logits, torch.float32),
         *_optional_row(is_padding, logits, torch.int8),
         *matrix(unused(logits, torch.int32) if source_rows is None else source_rows),
-        source_rows is not None, tokens, experts, k, renormalize, soft_cap, *tile, _SLOTS,
-        multibuffer=tile != _TILES[-1],  # the widest leaves no room to load ahead
+        source_rows is not None, tokens, experts, k, renormalize, scale, *grouping,
+        *tile, _SLOTS, _GROUPS, widest, multibuffer=not widest,
     )  # fmt: skip
-    if renormalize and k > _SLOTS:
-        _renormalise[vector_programs(tokens)](*matrix(weights), tokens, k, _TILES[-1].columns)
+    if k > _SLOTS and (renormalize or scale != 1):
+        _rescale[vector_programs(tokens)](
+            *matrix(weights), tokens, k, renormalize, scale, _TILES[-1].columns
+        )
+
+
+def topk_softmax(
+    weights: Tensor, ids: Tensor, logits: Tensor, renormalize: bool, bias: Tensor | None,
+    source_rows: Tensor | None = None, is_padding: Tensor | None = None,
+    logit_bias: Tensor | None = None, soft_cap: float = 0.0,
+) -> None:  # fmt: skip
+    extras = is_padding, source_rows, logit_bias, soft_cap
+    _launch(weights, ids, logits, renormalize, bias, 1.0, _SOFTMAX, 1, 1, *extras)
+
+
+def topk_sigmoid(
+    weights: Tensor, ids: Tensor, logits: Tensor, renormalize: bool, bias: Tensor | None,
+    scale: float, source_rows: Tensor | None = None, is_padding: Tensor | None = None,
+) -> None:  # fmt: skip
+    _launch(weights, ids, logits, renormalize, bias, scale, _SIGMOID, 1, 1, is_padding, source_rows)
+
+
+def grouped_topk(
+    weights: Tensor, ids: Tensor, logits: Tensor, renormalize: bool, bias: Tensor | None,
+    scale: float, scoring: int, num_groups: int, kept_groups: int, is_padding: Tensor | None = None,
+) -> None:  # fmt: skip
+    groups = num_groups, kept_groups
+    _launch(weights, ids, logits, renormalize, bias, scale, scoring, *groups, is_padding)

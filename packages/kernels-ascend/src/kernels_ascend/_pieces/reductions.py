@@ -39,12 +39,14 @@ def row_amax(
 
 @piece
 def row_shares(values: tl.tensor) -> tl.tensor:
-    """Values of 0 or more, scaled to sum to 1. All zeros in a row whose sum is 0 or NaN."""
-    shares = values * (1.0 / tl.sum(values, 1))[:, None]
-    return tl.where(shares > 0, shares, 0.0)
+    """Scales each row to sum to 1, if its sum is positive."""
+    totals = tl.sum(values, 1)
+    return values / tl.where(totals > 0, totals, 1.0)[:, None]
 
 
 @piece
 def row_softmax(logits: tl.tensor) -> tl.tensor:
     """All zeros in a row with NaN or +inf, or with nothing but -inf."""
-    return row_shares(tl.exp(logits - tl.max(logits, 1)[:, None]))
+    powers = tl.exp(logits - tl.max(logits, 1)[:, None])
+    shares = powers * (1.0 / tl.sum(powers, 1))[:, None]
+    return tl.where(shares > 0, shares, 0.0)
