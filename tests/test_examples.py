@@ -10,7 +10,8 @@ import llm_kernels
 from llm_kernels.compat import sglang, vllm
 
 PUBLIC = [getattr(llm_kernels, name) for name in llm_kernels.__all__ if name.islower()]
-PAGES = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def run(text, name, names):
