@@ -144,7 +144,9 @@ def test_ascend_host(session: nox.Session) -> None:
     launches.write_text("")
     shared = {"ASCEND_HOST_LAUNCHES": str(launches), "OMP_NUM_THREADS": "1"}
 
-    small = ["-q", "-n", "auto", "--dist=worksteal", "-m", "not large and not huge and not model"]
+    # Tracing sees only the spec's fakes, which are the same for every backend.
+    chosen = "not large and not huge and not model and not compile"
+    small = ["-q", "-n", "auto", "--dist=worksteal", "-m", chosen]
     suite = ("tests/conformance", "tests/ascend/interpreted")
     arguments = [*small, *session.posargs]
     _pytest(environment, "ascend-interpreted", arguments, suite, TRITON_INTERPRET="1", **shared)

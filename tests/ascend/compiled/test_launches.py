@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from kernels_ascend._launch import Kernel
 from kernels_ascend._registration import run
+from kernels_common import OPS, Fusion
 
 from . import models
 
@@ -41,6 +42,14 @@ def without_values(function, args):
     return launched
 
 
+def run_unfused(name, *args):
+    op = OPS[name]
+    if isinstance(op, Fusion):
+        op._steps(lambda step, *args: run(step.name, *args), *op._completed(args))
+    else:
+        run(name, *args)
+
+
 # Triton looks at each address, though nothing here is compiled for its alignment.
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
 @each_sample
@@ -51,7 +60,7 @@ def test_no_op_reads_a_device_value(name, tokens):
     with Intercept(lambda op, args: registered.append((op.name, *args))):
         call(call.tensors(rig.device))
     for args in registered:
-        assert bool(without_values(run, args)) == (tokens > 0)
+        assert bool(without_values(run_unfused, args)) == (tokens > 0)
 
 
 @pytest.mark.parametrize(
