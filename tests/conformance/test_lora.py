@@ -109,7 +109,7 @@ def test_model_shapes(rig, check, segments):
 
 
 @each_op
-@sweep("counts", [1, 2, 8, 31, 32, 33, 65, 128, 255, 256, 257, 1024, 1100], large_above=31)
+@sweep("counts", [1, 2, 8, 31, 32, 33, 65, 128, 255, 256, 257, 1024, 1100], large_above=33)
 def test_adapter_counts(rig, check, counts):
     for adapters in counts:
         for tokens, segments in [(9, None), (min(20 * adapters, 1500), None), (100, 12)]:
@@ -117,7 +117,7 @@ def test_adapter_counts(rig, check, counts):
 
 
 @each_op
-@sweep("counts", [0, *ladder(3000)], large_above=17)
+@sweep("counts", [0, *ladder(3000)], large_above=33)
 def test_segment_counts(rig, check, counts):
     for segments in counts:
         for tokens in (12, 3 * segments + 40, min(20 * segments + 1, 9000)):
