@@ -11,7 +11,7 @@ from .base import Workload, compiled, integers, normal, output, size_of
 
 def _unpack(words: Tensor) -> Tensor:
     column = torch.arange(8, device=words.device, dtype=words.dtype)
-    shifted = words[..., None].bitwise_right_shift(column // 2 * 4 + column % 2 * 16)
+    shifted: Tensor = words[..., None].bitwise_right_shift(column // 2 * 4 + column % 2 * 16)
     return shifted.bitwise_and(15).flatten(-2)
 
 
