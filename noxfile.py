@@ -7,6 +7,7 @@ import argparse
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import nox
@@ -109,21 +110,17 @@ def test_portable(session: nox.Session) -> None:
     parser = argparse.ArgumentParser(prog="nox --", add_help=False, allow_abbrev=False)
     parser.add_argument("--width", type=int, choices=(16, 32, 64), action="append")
     options, arguments = parser.parse_known_args(session.posargs)
-    environment = managed(session, "build", "test")
+    environment = managed(session, "build", "test", "portable")
     icpx = xpu.find_icpx() or xpu.fetch_icpx(environment)
-    core = wheels.build_core(environment)
-
-    def test_width(width: int) -> None:
-        built = [*core, xpu.build_portable(environment, icpx, width)]
-        installed = wheels.install(environment, f"portable-{width}", built)
-        chosen = ["-q", "-m", "not large", *arguments]
-        _pytest(
-            installed, "portable", chosen, ("tests/conformance",), **xpu.runtime_variables(icpx)
-        )
-
-    # Side by side: most of the time goes to compilers that use one core.
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(test_width, set(options.width or (16, 64))))
+    core, widths = wheels.build_core(environment), sorted(set(options.width or (16, 64)))
+    with ThreadPoolExecutor() as pool:  # each build is one translation unit
+        backends = list(pool.map(partial(xpu.build_portable, environment, icpx), widths))
+    variables = xpu.runtime_variables(icpx) | xpu.KEEP_COMPILED_KERNELS | {"OMP_NUM_THREADS": "1"}
+    chosen = ["-q", "-m", "not large", "-nauto", "--maxprocesses=8", "--dist=worksteal", *arguments]
+    for width, backend in zip(widths, backends, strict=True):
+        installed = wheels.install(environment, f"portable-{width}", [*core, backend])
+        session.log(f"Sub-groups of {width}")
+        _pytest(installed, "portable", chosen, ("tests/conformance",), **variables)
 
 
 @nox.session(name="test-ascend")

@@ -12,6 +12,9 @@ _ONEAPI_PACKAGES = ("dpcpp_impl_linux-64=2025.3.2", "intel-opencl-rt=2025.3.2")
 _OCLOC = TOOLCHAINS / "ocloc"
 _FINISHED = "fetched"  # a file that a fetch writes last
 
+# The CPU device compiles a kernel at its first launch. This shares that among processes and runs.
+KEEP_COMPILED_KERNELS = {"SYCL_CACHE_PERSISTENT": "1", "SYCL_CACHE_DIR": str(wheels.BUILD / "sycl")}
+
 
 def has_gpu() -> bool:
     """Whether the running Python has an XPU torch that sees a GPU."""

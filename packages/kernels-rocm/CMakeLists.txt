@@ -23,6 +23,10 @@ set_target_properties(kernels_rocm PROPERTIES HIP_STANDARD 17)
 target_compile_options(kernels_rocm PRIVATE -fhip-fp32-correctly-rounded-divide-sqrt
                                             -fno-gpu-flush-denormals-to-zero)
 
+# Inline everything, as hipcc does: a lambda left as a call keeps what it captures in scratch memory.
+target_compile_options(kernels_rocm PRIVATE "SHELL:-mllvm -amdgpu-early-inline-all=true"
+                                            "SHELL:-mllvm -amdgpu-function-calls=false")
+
 list(JOIN CMAKE_HIP_ARCHITECTURES " " names)
 set_source_files_properties(
   csrc/runtime.cpp PROPERTIES COMPILE_DEFINITIONS "LLM_KERNELS_ROCM_ARCHITECTURES=\"${names}\"")

@@ -25,10 +25,11 @@ CONVERTS_FP8 = ("gfx94", "gfx95", "gfx12")
 WIDE = r"(F16, 8|Bf16, 8|float, 4)\b"
 STREAMING = {
     **dict.fromkeys(
-        ("OneScale", "BlockScales", "PartialAmax", "ScaleByPartials", "RowScale"),
+        ("OneScale", "BlockScales", "PartialAmax", "ScaleByPartials"),
         rf"Fp8Codec<{WIDE}",
     ),
-    **dict.fromkeys(("Awq", "MoeSum", "Shrink"), WIDE),
+    **dict.fromkeys(("Awq", "Gated", "MoeSum", "Shrink"), WIDE),
+    "RowPass": rf"(\w+<Fp8Codec<{WIDE}|Normalised<\w+, true>)",
     **dict.fromkeys(("Rotary", "Expand"), r"((F16|Bf16), \w+, 8|float, \w+, 4)\b"),
 }
 

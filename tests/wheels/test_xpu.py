@@ -44,7 +44,9 @@ def test_every_kernel_is_there_for_every_target_and_as_spirv(kernels, tmp_path):
     assert len(set(copies.values())) == 1
     assert min(copies.values()) >= len(TARGETS)
     assert set(copies) <= set(re.findall(KERNEL_NAME, section("spir64", tmp_path)))
-    families = {re.search(r"_GLOBAL__N_1(\d+)(\w+)", name).groups() for name in copies}
+    families = {
+        re.search(r"EntryINS_(?:12_GLOBAL__N_1)?(\d+)(\w+)", name).groups() for name in copies
+    }
     found = {rest[: int(length)] for length, rest in families}
     assert found == host.kernels_in("common/csrc/portable")
 
