@@ -1,0 +1,89 @@
+"""Switches one transformers or PEFT model to our ops, and back."""
+
+import sys
+from collections import Counter
+from functools import partial
+
+from torch import nn
+
+from ._modules import Replacement, choose, replacement_of
+
+
+class Acceleration:
+    """What `accelerate` returns. It describes the model as it is now, later adapters included."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    @property
+    def replaced(self) -> dict[str, str]:
+        """What runs on our ops, by the name of the module, or `MODULE[ADAPTER]` for LoRA."""
+        return self._report()[0]
+
+    @property
+    def left(self) -> dict[str, str]:
+        """Why each other norm, attention, MLP and LoRA layer runs its own code."""
+        return self._report()[1]
+
+    def undo(self) -> None:
+        """Gives the model its own code back."""
+        for module in self._model.modules():
+            if replacement_of(module):
+                del module.forward
+        if _has_peft():
+            from . import _peft
+
+            _peft.uninstall(self._model)
+
+    def __repr__(self) -> str:
+        replaced, left = self._report()
+        counts = [f"{count} x {what}" for what, count in Counter(replaced.values()).items()]
+        lines = [f"Replaced: {', '.join(counts) or 'nothing'}"]
+        for reason, count in Counter(left.values()).items():
+            first = next(name for name in left if left[name] == reason)
+            lines.append(f"Left {first}{f' and {count - 1} more' * (count > 1)}: {reason}")
+        return "\n".join(lines)
+
+    def _report(self) -> tuple[dict[str, str], dict[str, str]]:
+        replaced, left = {}, {}
+        for name, module in self._model.named_modules():
+            if replacement := replacement_of(module):
+                replaced[name] = replacement.what
+            elif choice := choose(module):
+                left[name] = choice if isinstance(choice, str) else "it is not accelerated"
+        if _has_peft():
+            from . import _peft
+
+            served, unserved = _peft.report(self._model)
+            return replaced | served, left | unserved
+        return replaced, left
+
+
+def _has_peft() -> bool:
+    """No model can have PEFT's layers before PEFT is imported."""
+    return sys.modules.get("peft") is not None
+
+
+def accelerate(model: nn.Module) -> Acceleration:
+    """Runs this model's norms, rotary, activations and mixed-adapter batches on our ops.
+
+    No other model changes. Calls in grad mode, under autocast or under `torch.compile` still run
+    the model's own code. A second call does no harm.
+
+    Args:
+        model: A Llama, Mistral, Qwen2 or Qwen3 model of transformers, or a `PeftModel` around one.
+
+    Returns:
+        A report to print, with the dictionaries `replaced` and `left`, and the method `undo()`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
+    for module in model.modules():
+        if isinstance(choice := choose(module), Replacement):
+            # Unlike a closure, a partial follows its module through deepcopy and pickle.
+            module.forward = partial(choice.forward, module)
+    if _has_peft():
+        from . import _peft
+
+        _peft.install(model)
+    return Acceleration(model)

@@ -1,0 +1,104 @@
+"""Stacks the adapters of a group of PEFT's LoRA layers, as `add_lora` takes them.
+
+A stack is no copy: PEFT's parameters become views of it. So it sees every write, even one through
+`.data` as in PEFT's hot-swapping, and a parameter that was replaced or moved shows by its address.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ._projections import is_plain
+
+_MAX_RANK = 512  # add_lora's
+
+
+class Bank(NamedTuple):
+    """The adapters of one rank, scale and dtype, with zeros for the layers that one leaves out."""
+
+    slots: dict[str, int]
+    a: list[Tensor]
+    b: list[Tensor]
+    scale: float
+
+
+class Pair(NamedTuple):
+    """One adapter's weights in one layer."""
+
+    adapter: str
+    layer: int
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+def pairs_of(layer: Any, position: int) -> tuple[list[Pair], dict[str, str]]:
+    """The adapters of a LoRA layer that can be stacked, and by name why the others cannot."""
+    pairs, refused = [], {}
+    # This runs for each call of the model, and Module.__getattr__ would triple its time.
+    ups, dropouts = layer.lora_B._modules, layer.lora_dropout._modules
+    variants = getattr(layer, "lora_variant", {})
+    for name, down in layer.lora_A._modules.items():
+        up, dropout = ups[name], dropouts[name]
+        if layer.use_dora.get(name):
+            refused[name] = "it uses DoRA"
+        elif name in variants:
+            refused[name] = f"it uses {type(variants[name]).__name__}"
+        elif not (is_plain(down) and is_plain(up)):
+            refused[name] = "its matrices are hooked, or no plain linear layers"
+        elif up._parameters["bias"] is not None:
+            refused[name] = "it has a bias"
+        elif dropout.training and not isinstance(dropout, nn.Identity):
+            refused[name] = "its dropout is in training mode"
+        elif layer.r[name] > _MAX_RANK:
+            refused[name] = f"its rank is above {_MAX_RANK}"
+        else:
+            a, b = down._parameters["weight"], up._parameters["weight"]
+            pairs.append(Pair(name, position, a, b, layer.scaling[name]))
+    return pairs, refused
+
+
+class Banks:
+    """The banks of one group, which are stacked anew when its adapters have changed."""
+
+    def __init__(self) -> None:
+        self._banks: list[Bank] = []
+        self._stacked: list[tuple[object, ...]] = []
+
+    def holding(self, pairs: Sequence[Pair], bases: Sequence[Any]) -> list[Bank]:
+        # The old stacks are alive, so no other tensor can have one of their addresses.
+        if _identify(pairs) != self._stacked:
+            alike = defaultdict(list)
+            for pair in pairs:
+                alike[pair.a.shape[0], float(pair.scale), pair.a.dtype].append(pair)
+            self._banks = [_stack(members, bases) for members in alike.values()]
+            self._stacked = _identify(pairs)
+        return self._banks
+
+
+def _identify(pairs: Sequence[Pair]) -> list[tuple[object, ...]]:
+    return [(name, layer, a.data_ptr(), b.data_ptr(), scale) for name, layer, a, b, scale in pairs]
+
+
+@torch.inference_mode(False)  # or the parameters could never be trained again
+def _stack(pairs: Sequence[Pair], bases: Sequence[Any]) -> Bank:
+    slots = {name: slot for slot, name in enumerate(dict.fromkeys(pair.adapter for pair in pairs))}
+    first = pairs[0].a.detach()
+    rank, hidden = first.shape
+    a = [first.new_zeros(len(slots), rank, hidden) for _ in bases]
+    b = [first.new_zeros(len(slots), base.weight.shape[0], rank) for base in bases]
+    for pair in pairs:
+        for stack, parameter in ((a[pair.layer], pair.a), (b[pair.layer], pair.b)):
+            parameter.data = stack[slots[pair.adapter]].copy_(parameter.detach())
+    return Bank(slots, a, b, float(pairs[0].scale))
+
+
+@torch.inference_mode(False)
+def unstack(layer: Any) -> None:
+    """Gives each adapter of a LoRA layer memory of its own again."""
+    for parameter in (*layer.lora_A.parameters(), *layer.lora_B.parameters()):
+        if parameter.untyped_storage().nbytes() > parameter.nbytes:
+            parameter.data = parameter.detach().clone()
