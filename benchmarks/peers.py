@@ -72,10 +72,10 @@ def _load_packed(folder: Path) -> None:
             library = Path(unpacked, archive.stem)
             library.write_bytes(lzma.decompress(archive.read_bytes()))
             torch.ops.load_library(str(library))
-    _stand_in_for_vllm(folder)
+    stand_in_for_vllm(folder)
 
 
-def _stand_in_for_vllm(folder: Path) -> None:
+def stand_in_for_vllm(folder: Path) -> None:
     """Answers what the packed LoRA sources ask of the rest of vLLM, with its default settings."""
     triton = importlib.import_module("triton")
     major, minor = torch.cuda.get_device_capability()

@@ -1,0 +1,1 @@
+"""Times a whole model that serves a batch of mixed LoRA adapters."""
