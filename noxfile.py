@@ -14,7 +14,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent))
 
 from devtools import ascend, cuda, rocm, wheels, xpu
-from devtools.environment import Environment, for_device, managed
+from devtools.environment import Environment, for_device, managed, requirements
 
 nox.options.sessions = ["test"]
 nox.options.default_venv_backend = "none"
@@ -151,6 +151,17 @@ def test_ascend_host(session: nox.Session) -> None:
     if not session.posargs:
         rest = ("tests/ascend/compiled", "tests/wheels/test_ascend.py")
         _pytest(environment, "ascend", ["-q"], rest, **shared)
+
+
+@nox.session(name="test-vllm")
+def test_vllm(session: nox.Session) -> None:
+    """Test the vLLM plugin on the CPU, against the official package's own layers."""
+    environment = managed(session, "build", "test", "vllm", name="vllm")
+    alone = ("--no-deps", "--no-compile", *requirements("vllm-alone"))
+    environment.module("pip", "install", "--quiet", *alone)
+    built = [*wheels.build_core(environment), wheels.build(environment, "kernels-cpu")]
+    environment = wheels.install(environment, "vllm", built)
+    _pytest(environment, "cpu", session.posargs, ("tests/vllm_plugin",))
 
 
 @nox.session(name="bench-cuda")

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [test, test-ascend-host, build-cuda, demo]
+        session: [test, test-ascend-host, test-vllm, build-cuda, demo]
     steps:
       - uses: actions/checkout@v4
         with:

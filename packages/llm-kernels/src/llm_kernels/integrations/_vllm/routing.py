@@ -1,0 +1,71 @@
+"""Puts one of our functions in front of one of vLLM's.
+
+Ours has vLLM's signature. For a call that our ops lack it writes nothing and returns
+NotImplemented, and vLLM's then runs. It asks first instead of catching a refusal, because
+torch.compile cannot trace that, and a real failure must not be hidden.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from kernels_common._checks import FLOATS
+
+from ..._backends import SERVING
+
+Function = Callable[..., Any]
+
+
+class Mismatch(Exception):
+    """This vLLM is not one that the plugin can serve."""
+
+
+class Change(NamedTuple):
+    name: str
+    apply: Callable[[], None]
+
+
+def route(ours: Function, theirs: Function) -> Function:
+    expect_signature(ours, theirs)
+    return before(ours, theirs)
+
+
+def before(ours: Function, theirs: Function) -> Function:
+    @wraps(theirs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = ours(*args, **kwargs)
+        return theirs(*args, **kwargs) if result is NotImplemented else result
+
+    return call
+
+
+def expect_signature(ours: Function, theirs: Function) -> None:
+    """vLLM may lack trailing options, as an older one does. Nothing else may differ."""
+    known, found = _bare(ours), _bare(theirs)
+    expected, got = list(known.parameters.values()), list(found.parameters.values())
+    lacking = expected[len(got) :]
+    if got != expected[: len(got)] or any(option.default is option.empty for option in lacking):
+        name = f"{theirs.__module__}.{theirs.__qualname__}"
+        raise Mismatch(f"{name} takes {found}, where vLLM 0.35.0's takes {known}")
+
+
+def _bare(function: Function) -> inspect.Signature:
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+
+
+def is_data(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether these are rows of one float type, on a device that a backend serves."""
+    if first.dtype not in FLOATS or first.device.type not in SERVING:
+        return False
+    for tensor in (first, *others):
+        if tensor is not None and not (tensor.dtype == first.dtype and has_rows(tensor)):
+            return False
+    return True
+
+
+def has_rows(tensor: Tensor) -> bool:
+    return 1 <= tensor.dim() <= 4 and tensor.stride(-1) == 1
