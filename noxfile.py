@@ -32,7 +32,7 @@ NATIVE_SUFFIXES = (".cpp", ".cu", ".cuh", ".h", ".hip")
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """Build the backend that fits this machine, install it and run `llm-kernels bench`."""
+    """Build the backend that fits this machine, install it, then time its ops and a model."""
     if architectures := cuda.local_architectures():
         environment = for_device(session, "cuda", "build")
         nvcc = cuda.find_nvcc() or cuda.fetch_nvcc(environment)
@@ -49,6 +49,8 @@ def demo(session: nox.Session) -> None:
         backend = wheels.build(environment, "kernels-cpu")
     environment = wheels.install(environment, "demo", [*wheels.build_core(environment), backend])
     environment.run("llm-kernels", "bench", *session.posargs)
+    _add_model_libraries(environment)
+    environment.run(environment.python, "examples/multi_lora.py", "--if-available")
 
 
 @nox.session
@@ -171,6 +173,14 @@ def bench_cuda(session: nox.Session) -> None:
     environment.module("benchmarks", *arguments)
 
 
+@nox.session(name="bench-model")
+def bench_model(session: nox.Session) -> None:
+    """Time a 7B model with LoRA on an NVIDIA GPU. `-- --wheels DIR` times built wheels."""
+    environment, arguments = _with_cuda_backend(session, "run")
+    _add_model_libraries(environment)
+    environment.module("benchmarks.model", *arguments)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style with ruff and clang-format, and types with mypy."""
@@ -232,6 +242,12 @@ def build_xpu(session: nox.Session) -> None:
     icpx = xpu.find_icpx() or xpu.fetch_icpx(environment)
     variables = xpu.runtime_variables(icpx)
     _publish_and_test(environment, "xpu", xpu.build(environment), "test_xpu.py", **variables)
+
+
+def _add_model_libraries(environment: Environment) -> None:
+    """Only to the managed Python: in another's private folder, peft would bring a second torch."""
+    if environment.python != Path(sys.executable):
+        managed(environment.session, "model")
 
 
 def _publish_and_test(

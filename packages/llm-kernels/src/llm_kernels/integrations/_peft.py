@@ -36,7 +36,8 @@ class _Survey(NamedTuple):
 
 
 def _survey(owner: nn.Module, group: Group) -> _Survey:
-    bases, pairs, refused, obstacle = [], [], {}, None
+    bases, pairs, obstacle = [], [], None
+    refused: dict[str, str] = {}
     for position, name in enumerate(group):
         layer: Any = owner._modules[name]
         if type(layer) is lora.Linear:

@@ -33,7 +33,7 @@ def is_plain(layer: Any) -> bool:
     """Whether a product with the layer's weight is as good as a call of it."""
     return (
         type(layer) is nn.Linear
-        and type(layer._parameters.get("weight")) is nn.Parameter
+        and type(layer._parameters.get("weight")) in (nn.Parameter, Tensor)
         and not is_hooked(layer)
     )
 
