@@ -42,7 +42,8 @@ def load(name: str) -> tuple[Any, Any]:
     if device is None or device.type == "mps":  # which has no backend
         device = torch.device("cpu")
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    # Without use_kernels=False, transformers may swap in compiled kernels from its hub.
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_kernels=False)
     return model.to(device), AutoTokenizer.from_pretrained(name)
 
 
