@@ -15,7 +15,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent))
 
 from devtools import ascend, cuda, rocm, wheels, xpu
-from devtools.environment import Environment, for_device, managed
+from devtools.environment import Environment, for_device, managed, requirements
 
 nox.options.sessions = ["test"]
 nox.options.default_venv_backend = "none"
@@ -33,7 +33,7 @@ NATIVE_SUFFIXES = (".cpp", ".cu", ".cuh", ".h", ".hip")
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """Build the backend that fits this machine, install it and run `llm-kernels bench`."""
+    """Build the backend that fits this machine, install it, then time its ops and a model."""
     if architectures := cuda.local_architectures():
         environment = for_device(session, "cuda", "build")
         nvcc = cuda.find_nvcc() or cuda.fetch_nvcc(environment)
@@ -50,6 +50,8 @@ def demo(session: nox.Session) -> None:
         backend = wheels.build(environment, "kernels-cpu")
     environment = wheels.install(environment, "demo", [*wheels.build_core(environment), backend])
     environment.run("llm-kernels", "bench", *session.posargs)
+    _add_model_libraries(environment)
+    environment.run(environment.python, "examples/multi_lora.py", "--if-available")
 
 
 @nox.session
@@ -152,11 +154,30 @@ def test_ascend_host(session: nox.Session) -> None:
         _pytest(environment, "ascend", ["-q"], rest, **shared)
 
 
+@nox.session(name="test-vllm")
+def test_vllm(session: nox.Session) -> None:
+    """Test the vLLM plugin on the CPU, against the official package's own layers."""
+    environment = managed(session, "build", "test", "vllm", name="vllm")
+    alone = ("--no-deps", "--no-compile", *requirements("vllm-alone"))
+    environment.module("pip", "install", "--quiet", *alone)
+    built = [*wheels.build_core(environment), wheels.build(environment, "kernels-cpu")]
+    environment = wheels.install(environment, "vllm", built)
+    _pytest(environment, "cpu", session.posargs, ("tests/vllm_plugin",))
+
+
 @nox.session(name="bench-cuda")
 def bench_cuda(session: nox.Session) -> None:
     """Time the CUDA backend beside its peers. `-- --wheels DIR` times built wheels."""
     environment, arguments = _with_cuda_backend(session, "bench")
     environment.module("benchmarks", *arguments)
+
+
+@nox.session(name="bench-model")
+def bench_model(session: nox.Session) -> None:
+    """Time a 7B model with LoRA on an NVIDIA GPU. `-- --wheels DIR` times built wheels."""
+    environment, arguments = _with_cuda_backend(session, "run")
+    _add_model_libraries(environment)
+    environment.module("benchmarks.model", *arguments)
 
 
 @nox.session
@@ -220,6 +241,12 @@ def build_xpu(session: nox.Session) -> None:
     icpx = xpu.find_icpx() or xpu.fetch_icpx(environment)
     variables = xpu.runtime_variables(icpx)
     _publish_and_test(environment, "xpu", xpu.build(environment), "test_xpu.py", **variables)
+
+
+def _add_model_libraries(environment: Environment) -> None:
+    """Only to the managed Python: in another's private folder, peft would bring a second torch."""
+    if environment.python != Path(sys.executable):
+        managed(environment.session, "model")
 
 
 def _publish_and_test(
