@@ -17,7 +17,8 @@ def _unpack(words: Tensor) -> Tensor:
 
 def _dequantize(qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     groups = _unpack(qweight).unflatten(0, (len(scales), -1))
-    return ((groups - _unpack(zeros)[:, None]) * scales[:, None]).flatten(0, 1)
+    weight: Tensor = (groups - _unpack(zeros)[:, None]) * scales[:, None]
+    return weight.flatten(0, 1)
 
 
 class Awq(Workload):
