@@ -26,6 +26,17 @@ def pytest_addoption(parser):
         help="the backend to test, as llm_kernels.backends() names it (default: cpu), "
         "or 'reference' for LLM_KERNELS_FALLBACK=reference on CPU tensors",
     )
+    parser.addoption(
+        "--property-examples",
+        type=int,
+        help="how many examples each property test draws (default: a few, for a quick run)",
+    )
+    parser.addoption(
+        "--property-seed",
+        type=int,
+        default=0,
+        help="another seed gives the property tests other examples (default: 0)",
+    )
 
 
 def pytest_configure(config):

@@ -40,6 +40,30 @@ class Layout:
         return arg.strides != "dense" or not (self.pad or self.skew is not None)
 
 
+@dataclass(frozen=True)
+class Nesting:
+    """A layout made for one tensor: its dimensions in any order, with any gaps."""
+
+    order: tuple  # of the dimensions, from the innermost
+    gaps: tuple  # the elements that each of those strides is longer by
+    unit: int = 1  # outer strides are rounded up to a multiple of this
+    shift: int = 0
+
+    @property
+    def name(self):
+        return repr(self)
+
+    def strides(self, shape, item_size):
+        strides, extent = [0] * len(shape), 1
+        for dim, gap in zip(self.order, self.gaps, strict=True):
+            strides[dim] = extent + gap
+            extent = math.ceil(strides[dim] * max(shape[dim], 1) / self.unit) * self.unit
+        return strides
+
+    def suits(self, arg):
+        return True
+
+
 DENSE = Layout("dense")
 PADDED = Layout("padded", pad=True)
 # Each breaks one assumption that a 16-byte path makes.

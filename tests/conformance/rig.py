@@ -74,12 +74,16 @@ class Rig:
     def last_call(self):
         return self._last and "; ".join(map(str, self._last))
 
+    def choose_layouts(self, args):
+        """The same aligned layout for each tensor."""
+        return [self.random.choice((DENSE, PADDED))] * len(args)
+
     def run(self, call, layouts=None):
-        """Returns the results of `call`, with one layout for each tensor or else an aligned one.
+        """Returns the results of `call`, with one layout for each tensor or else the rig's choice.
 
         Checks that no byte outside the outputs changes, and that a second run gives the same bits.
         """
-        layouts = layouts or [self.random.choice((DENSE, PADDED))] * len(call.args)
+        layouts = layouts or self.choose_layouts(call.args)
         self.note(call, [layout.name for layout in layouts])
         placed = [place(*pair, self.device) for pair in zip(call.args, layouts, strict=True)]
         tensors, memories = zip(*placed, strict=True)

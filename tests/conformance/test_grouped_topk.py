@@ -37,8 +37,9 @@ def dropped_experts(p, relative, bias, groups, kept):
     return (order.argsort() >= kept).repeat_interleave(score.shape[2], 1), clear.flatten(1).all(1)
 
 
-def by_groups(rig, tokens, groups, size, kept, k, scoring):
-    logits = rig.normal(tokens, groups * size, dtype=rig.random.choice(FLOATS))
+def check_groups(rig, logits, groups, kept, k, scoring):
+    """Returns the number of rows whose choice could be judged."""
+    size = logits.shape[1] // groups
     logits = logits.abs() if scoring == "none" else logits  # so that sums do not cancel
     spread = 1 / (groups * size) if scoring == "softmax" else 0.3
     bias = rig.normal(groups * size, std=spread) if size > 1 and rig.random.random() < 0.6 else None
@@ -47,9 +48,14 @@ def by_groups(rig, tokens, groups, size, kept, k, scoring):
 
     p, relative = SCORERS[scoring](logits)
     barred, clear = dropped_experts(p, relative, bias, groups, kept)
-    assert 2 * clear.sum() >= tokens
     *results, barred = (each[clear] for each in (weights, ids, p, relative, barred))
     assert_routed(*results, bias=bias, barred=barred, **options)
+    return clear.sum()
+
+
+def by_groups(rig, tokens, groups, size, kept, k, scoring):
+    logits = rig.normal(tokens, groups * size, dtype=rig.random.choice(FLOATS))
+    assert 2 * check_groups(rig, logits, groups, kept, k, scoring) >= tokens
 
 
 def test_literal_sigmoid(rig):
