@@ -11,13 +11,13 @@ from . import no_sync, tiny
 
 
 @pytest.fixture
-def benchmark(device, monkeypatch):
+def contest(device, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
-    from benchmarks.model import __main__ as benchmark
+    from benchmarks.model import __main__ as contest
 
     if device.type != "cuda":
-        monkeypatch.setattr(benchmark.decode, "capture", no_sync.capture)
-    return benchmark
+        monkeypatch.setattr(contest.decode, "capture", no_sync.capture)
+    return contest
 
 
 @torch.no_grad()
@@ -43,19 +43,19 @@ def test_our_step_needs_nothing_from_the_host_where_pefts_does(device):
     tiny.assert_same(out, want)
 
 
-def test_the_benchmark_checks_and_times_each_contender(device, benchmark, monkeypatch, tmp_path):
+def test_the_benchmark_checks_and_times_each_contender(device, contest, monkeypatch, tmp_path):
     def missing():
         raise ImportError("no vLLM")
 
-    monkeypatch.setattr(benchmark.vllm_lora.peers, "vllm_lora", missing)
+    monkeypatch.setattr(contest.vllm_lora.peers, "vllm_lora", missing)
     sizes = {"hidden": 128, "intermediate": 96, "heads": 4, "kv_heads": 2, "vocabulary": 64}
     work = {"layers": 2, "adapters": 3, "batch": 4, "prompt": 9, "tokens": 4}
-    setup = benchmark.build.Setup(**sizes, **work, device=device.type)
-    report = benchmark.compete(setup, None, tmp_path / "out")
+    setup = contest.build.Setup(**sizes, **work, device=device.type)
+    report = contest.compete(setup, None, tmp_path / "out")
     assert list(report.failures) == [("vLLM's LoRA", "loading")]
     assert len(report.results) == 7
     assert "| ours | graph |" in (tmp_path / "out" / "model.md").read_text()
 
     monkeypatch.setattr("llm_kernels.integrations._peft.add_lora", lambda *arguments: None)
-    report = benchmark.compete(setup, None, tmp_path / "wrong")
+    report = contest.compete(setup, None, tmp_path / "wrong")
     assert all("logits are off" in report.failures["ours", mode] for mode in ("eager", "graph"))
