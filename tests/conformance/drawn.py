@@ -7,7 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 from .cases import FLOATS, INDEX_TYPES, INF, NAN, hostile_indices, ladder
-from .layouts import DENSE, Nesting
+from .layouts import BARE, DENSE, Nesting
 from .rig import Rig
 
 ODD_FLOATS = (NAN, INF, -INF, 0.0, -0.0)
@@ -102,7 +102,9 @@ class DrawnRig(Rig):
     def choose_layouts(self, args):
         """A fast path needs every tensor aligned, and its check shows best if just one is not."""
         everyone = range(len(args))
-        awkward = self.pick((), (), [self.pick(*everyone)], everyone)
+        awkward = self.pick((), None, [self.pick(*everyone)], everyone)
+        if awkward is None:
+            return [BARE] * len(args)
         return [self._layout(arg, position in awkward) for position, arg in enumerate(args)]
 
     def _layout(self, arg, awkward):

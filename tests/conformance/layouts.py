@@ -20,6 +20,7 @@ class Layout:
     pad: bool = False  # outer strides are multiples of 16 bytes, with a gap
     skew: int | None = None  # the dimension whose stride is one element longer
     transpose: bool = False  # the first dimension is the innermost
+    guard: int = GUARD_BYTES  # on each side
 
     def strides(self, shape, item_size):
         order = range(len(shape)) if self.transpose else range(len(shape) - 1, -1, -1)
@@ -48,6 +49,7 @@ class Nesting:
     gaps: tuple  # the elements that each of those strides is longer by
     unit: int = 1  # outer strides are rounded up to a multiple of this
     shift: int = 0
+    guard = GUARD_BYTES
 
     @property
     def name(self):
@@ -66,6 +68,8 @@ class Nesting:
 
 DENSE = Layout("dense")
 PADDED = Layout("padded", pad=True)
+# A sanitizer cannot tell guard bytes from the tensor. Here it sees a read that changes no result.
+BARE = Layout("bare", guard=0)
 # Each breaks one assumption that a 16-byte path makes.
 AWKWARD = (
     Layout("one element off", shift=1),
@@ -97,8 +101,8 @@ def place(arg, layout, device):
     layout = layout if layout.suits(arg) else DENSE
     strides = layout.strides(shape, item_size)
     span = max((size * stride for size, stride in zip(shape, strides, strict=True)), default=1)
-    offset = math.ceil((GUARD_BYTES + layout.shift) / item_size)
-    size = (offset + span) * item_size + GUARD_BYTES
+    offset = math.ceil((layout.guard + layout.shift) / item_size)
+    size = (offset + span) * item_size + layout.guard
     memory = torch.full((size,), guard_byte(arg), dtype=torch.uint8, device=device)
     return view_in(memory, arg, strides, offset), memory
 
