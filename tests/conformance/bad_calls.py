@@ -206,6 +206,10 @@ _TABLE = {
         ({"indices": t(int64, 6)}, "indices must have shape [3], got shape [6]"),
         ({"seq_lens": t(int32, 3, 1)}, "seq_lens must have shape [segments], got shape [3, 1]"),
     ],
+    "topk_sigmoid grouped_topk moe_route moe_sum bgmv_shrink sgmv_shrink add_lora": [
+        ({"scale": float(scale)}, f"scale must be finite, got {scale}")
+        for scale in ("inf", "-inf", "nan", "1e+39")
+    ],
     "add_lora": [
         ({"a": [], "b": []}, "a must hold at least one tensor, got an empty list"),
         ({"b": [t(float16, 2, 8, 4)]}, "b must hold as many tensors as a (2), got 1"),

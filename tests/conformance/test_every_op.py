@@ -97,6 +97,17 @@ def test_no_tokens(rig, name):
 
 
 @each_sample
+def test_the_strides_of_an_empty_tensor_do_not_matter(rig, name):
+    call = sample(rig, name, 0)
+    tensors = call.tensors(rig.device)
+    for tensor in tensors:
+        if tensor.numel() == 0:
+            tensor.as_strided_(tensor.shape, [2**63 - 1] * tensor.dim())
+    results = [each if each.numel() else each.new_empty(each.shape) for each in call(tensors)]
+    assert_agree(results, rig.reference(call))
+
+
+@each_sample
 def test_inference_mode(rig, name):
     call = sample(rig, name, 3)
     want, normal = rig.reference(call), call.tensors(rig.device)

@@ -12,6 +12,7 @@ import torch
 import llm_kernels as K
 
 from . import lora
+from .bad_calls import INT32_MAX
 from .calls import Call, use_reference
 from .compare import assert_agree, assert_same_bits, bits
 from .layouts import DENSE, FINITE_BYTE, view_in
@@ -126,6 +127,17 @@ def test_awq(rig, memory):
     poison(out)
     K.awq_dequantize(qweight, scales.to(rig.device), zeros.to(rig.device), out=out)
     assert_agree([read_rows(rig, out)], rig.reference(Call(K.awq_dequantize, rows, scales, zeros)))
+
+
+def test_alignment_into_the_longest_buffer(rig, memory):
+    (sorted_ids,) = carve(memory, (torch.int32, INT32_MAX))
+    places = [0, 1, 2, 2**29, 2**30, INT32_MAX - 1]
+    sorted_ids[places] = -7
+    ids = rig.tensor([5], torch.int32).to(rig.device)
+    out = sorted_ids, ids.new_empty(1), ids.new_empty(1)
+    K.moe_align_block_size(ids, num_experts=8, block_size=INT32_MAX, out=out)
+    assert sorted_ids[places].tolist() == [0, 1, 1, 1, 1, 1]
+    assert [tensor.item() for tensor in out[1:]] == [5, INT32_MAX]
 
 
 def test_moe_sum(rig, memory):

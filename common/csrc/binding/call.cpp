@@ -122,10 +122,10 @@ void Call::check_overlaps() {
 }
 
 void Call::refuse_number(const char* name, double value, double least) const {
-  char bound[32] = "not negative", got[32] = "nan";  // printf would give a NaN its sign
-  if (least != 0) std::snprintf(bound, sizeof bound, "at least %g", least);
+  char bound[32] = " and not negative", got[32] = "nan";  // printf would give a NaN its sign
+  if (least != 0) std::snprintf(bound, sizeof bound, " and at least %g", least);
   if (!std::isnan(value)) std::snprintf(got, sizeof got, "%g", value);
-  refuse(op, name, {"be finite and ", bound}, {got});
+  refuse(op, name, {"be finite", least == -FLT_MAX ? "" : bound}, {got});
 }
 
 void Call::enter_device() {

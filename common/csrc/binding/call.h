@@ -62,7 +62,7 @@ class Call final : public Context {
   }
 
   // A number is finite in fp32, and at least `least`.
-  void expect_finite(const char* name, double value, double least) const {
+  void expect_finite(const char* name, double value, double least = -FLT_MAX) const {
     if (!(value >= least && value <= FLT_MAX)) refuse_number(name, value, least);
   }
 

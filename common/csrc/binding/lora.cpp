@@ -34,12 +34,16 @@ void check_weights(const Tensor& weights, Step step) {
   weights.expect_rows();
 }
 
-LoraRows check_rows(int64_t tokens, const Tensor& weights, const Tensor& seq_lens,
+LoraRows check_rows(const Tensor& input, const Tensor& weights, const Tensor& seq_lens,
                     const Tensor& indices) {
+  const int64_t tokens = input.size(0);
+  input.expect_count(tokens, 0, INT32_MAX, "tokens");
+  weights.expect_count(weights.size(0), 0, INT32_MAX, "adapters");
   const bool segmented = static_cast<bool>(seq_lens);
   if (segmented) {
     seq_lens.expect_index();
     seq_lens.expect_dims(1, 1, "[segments]");
+    seq_lens.expect_count(seq_lens.numel(), 0, INT32_MAX, "segments");
   }
   indices.expect_index();
   indices.expect_shape({segmented ? seq_lens.numel() : tokens});
@@ -84,7 +88,8 @@ void shrink(Call& call) {
   check_shrink_input(input, weights);
   out.expect_dtype({weights.dtype(), Dtype::float32});
   out.expect_matrix(input.size(0), rank_of(weights, Step::shrink));
-  const LoraRows rows = check_rows(input.size(0), weights, seq_lens, indices);
+  const LoraRows rows = check_rows(input, weights, seq_lens, indices);
+  call.expect_finite("scale", scale);
   call.check_overlaps();
 
   if (rows.tokens == 0) return;
@@ -110,7 +115,7 @@ void expand(Call& call) {
   input.expect_dims(2, 2, "[tokens, rank]");
   input.expect_matrix(input.size(0), rank_of(weights, Step::expand));
   check_expand_out(call, out, weights, input.size(0), offset, width);
-  const LoraRows rows = check_rows(input.size(0), weights, seq_lens, indices);
+  const LoraRows rows = check_rows(input, weights, seq_lens, indices);
   call.check_overlaps();
 
   if (rows.tokens == 0 || width == 0) return;
@@ -161,7 +166,8 @@ void add_lora(Call& call) {
   call.check_devices();
   const int64_t total_width = check_pairs(call, input, a, b);
   check_expand_out(call, out, b[0], input.size(0), offset, total_width);
-  const LoraRows rows = check_rows(input.size(0), a[0], seq_lens, indices);
+  const LoraRows rows = check_rows(input, a[0], seq_lens, indices);
+  call.expect_finite("scale", scale);
   call.check_overlaps();
 
   if (rows.tokens == 0 || total_width == 0) return;

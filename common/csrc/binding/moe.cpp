@@ -86,6 +86,7 @@ void moe_sum(Call& call) {
   input.expect_float();
   input.expect_dims(3, 3, "[tokens, k, hidden]");
   const int64_t tokens = input.size(0), k = input.size(1), hidden = input.size(2);
+  input.expect_count(k, 0, kMaxExperts, "slots");
   out.expect_dtype_of(input);
   out.expect_matrix(tokens, hidden);
   if (topk_ids) {
@@ -97,6 +98,7 @@ void moe_sum(Call& call) {
     expert_map.expect_index();
     expert_map.expect_dims(1, 1, "[experts]");
   }
+  call.expect_finite("scale", scale);
   call.check_overlaps();
 
   if (out.empty()) return;

@@ -71,6 +71,7 @@ TopkArgs Grouped::check(const Call& call, const Tensor& weights, const Tensor& i
   }
   call.expect_range("kept_groups", kept_groups, 1, groups);
   call.expect_range("k", args.k, 1, args.experts / groups * kept_groups);
+  call.expect_finite("scale", scale);
 
   args.scoring = static_cast<Scoring>(scoring);
   args.scale = static_cast<float>(scale);
@@ -119,6 +120,7 @@ void topk_sigmoid(Call& call) {
   call.check_devices();
   TopkArgs args = check_choice(call, weights, ids, logits, renormalize, bias);
   check_extras(args, source_rows, is_padding);
+  call.expect_finite("scale", scale);
   call.check_overlaps();
 
   if (args.tokens == 0) return;

@@ -14,6 +14,7 @@ class MergedRows {
   // The first tensor is there, with at most four dimensions. The others may be left out.
   explicit MergedRows(std::initializer_list<const Tensor*> tensors) {
     const Tensor& first = **tensors.begin();
+    if (first.empty()) return;  // nothing is launched, and its strides could overflow a product
     for (int64_t d = 0; d < first.dim() - 1; ++d) {
       const int64_t size = first.size(d);
       if (size == 1) continue;

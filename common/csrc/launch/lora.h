@@ -9,7 +9,7 @@ constexpr int kMaxRank = 512;
 // Weight tensors that one launch serves side by side. The binding splits a longer list.
 constexpr int kMaxSlices = 3;
 
-// Which adapter each row uses. An index outside [0, adapters) means none.
+// Which adapter each row uses. An index outside [0, adapters) means none. All counts fit int32.
 struct LoraRows {
   int64_t tokens;
   int64_t adapters;  // may be 0

@@ -48,11 +48,11 @@ def expect_range(op: str, name: str, value: int, low: int, high: int) -> None:
         refuse(op, name, f"be from {low} to {high}", value)
 
 
-def expect_finite(op: str, name: str, value: float, least: float) -> None:
+def expect_finite(op: str, name: str, value: float, least: float = -_FLOAT32_MAX) -> None:
     """A number is finite in fp32, and at least `least`."""
     if not least <= value <= _FLOAT32_MAX:
-        bound = f"at least {least:g}" if least else "not negative"
-        refuse(op, name, f"be finite and {bound}", f"{value:g}")
+        bound = {-_FLOAT32_MAX: "", 0: " and not negative"}.get(least, f" and at least {least:g}")
+        refuse(op, name, f"be finite{bound}", f"{value:g}")
 
 
 def _listed(numbers: Iterable[int]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import FLOATS, INDICES, Arg, expect_range, holds, refuse
+from ._checks import FLOATS, INDICES, INT32_MAX, Arg, expect_finite, expect_range, holds, refuse
 from ._op import Op
 
 _MAX_RANK = 512
@@ -29,12 +29,21 @@ def _check_weights(weights: Arg, *, shrink: bool) -> tuple[int, int]:
     return rank, width
 
 
-def _check_rows(tokens: int, seq_lens: Arg | None, indices: Arg) -> None:
+def _check_count(arg: Arg, noun: str) -> None:
+    """A symbolic count is checked when the op runs: a bound here would fail torch.export."""
+    if isinstance(count := arg.shape[0], int):
+        arg.expect_count(count, 0, INT32_MAX, noun)
+
+
+def _check_rows(input: Arg, weights: Arg, seq_lens: Arg | None, indices: Arg) -> None:
+    _check_count(input, "tokens")
+    _check_count(weights, "adapters")
     if seq_lens:
         seq_lens.expect_dtype(*INDICES)
         seq_lens.expect_dims(1, 1, "[segments]")
+        _check_count(seq_lens, "segments")
     indices.expect_dtype(*INDICES)
-    indices.expect_shape(seq_lens.shape[0] if seq_lens else tokens)
+    indices.expect_shape((seq_lens or input).shape[0])
 
 
 def _check_shrink_input(input: Arg, weights: Arg, hidden: int) -> None:
@@ -61,7 +70,8 @@ def _check_shrink(
     _check_shrink_input(input, weights, hidden)
     out.expect_dtype(weights.tensor.dtype, torch.float32)
     out.expect_matrix(input.shape[0], rank)
-    _check_rows(input.shape[0], seq_lens, indices)
+    _check_rows(input, weights, seq_lens, indices)
+    expect_finite(out.op, "scale", scale)
 
 
 def _check_expand(
@@ -78,7 +88,7 @@ def _check_expand(
     input.expect_dims(2, 2, "[tokens, rank]")
     input.expect_matrix(input.shape[0], rank)
     _check_expand_out(out, weights, input.shape[0], offset, width)
-    _check_rows(input.shape[0], seq_lens, indices)
+    _check_rows(input, weights, seq_lens, indices)
 
 
 def _check_add(
@@ -108,7 +118,8 @@ def _check_add(
                 weights.refuse_shape(f"have as many adapters as a[0] ({a[0].shape[0]})")
         total_width += width
     _check_expand_out(out, b[0], input.shape[0], offset, total_width)
-    _check_rows(input.shape[0], seq_lens, indices)
+    _check_rows(input, a[0], seq_lens, indices)
+    expect_finite(out.op, "scale", scale)
 
 
 def _check_indices(

@@ -58,13 +58,14 @@ def _check_softmax(weights: Arg, ids: Arg, logits: Arg, *options: Any) -> None:
 
 
 def _check_sigmoid(weights: Arg, ids: Arg, logits: Arg, *options: Any) -> None:
-    _, bias, _, source_rows, is_padding = options
+    _, bias, scale, source_rows, is_padding = options
     _check_choice(weights, ids, logits, bias)
     _check_extras(ids, source_rows, is_padding)
+    expect_finite(logits.op, "scale", scale)
 
 
 def check_grouped(weights: Arg, ids: Arg, logits: Arg, *options: Any) -> None:
-    _, bias, _, scoring, groups, kept, is_padding = options
+    _, bias, scale, scoring, groups, kept, is_padding = options
     _check_choice(weights, ids, logits, bias)
     op, experts = logits.op, logits.shape[1]
     expect_range(op, "scoring", scoring, 0, len(SCORINGS) - 1)
@@ -74,6 +75,7 @@ def check_grouped(weights: Arg, ids: Arg, logits: Arg, *options: Any) -> None:
         logits.refuse_shape(f"split into num_groups ({groups}) equal groups of {least} or more")
     expect_range(op, "kept_groups", kept, 1, groups)
     expect_range(op, "k", ids.shape[1], 1, experts // groups * kept)
+    expect_finite(op, "scale", scale)
     _check_extras(ids, None, is_padding)
 
 

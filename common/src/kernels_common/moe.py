@@ -11,6 +11,7 @@ from ._checks import (
     INDICES,
     INT32_MAX,
     Arg,
+    expect_finite,
     expect_range,
     holds,
     refuse,
@@ -135,6 +136,7 @@ def _check_sum(
     input.expect_dtype(*FLOATS)
     input.expect_dims(3, 3, "[tokens, k, hidden]")
     tokens, k, hidden = input.shape
+    input.expect_count(k, 0, _MAX_EXPERTS, "slots")
     out.expect_dtype_of(input)
     out.expect_matrix(tokens, hidden)
     if topk_ids:
@@ -145,6 +147,7 @@ def _check_sum(
             expert_map.refuse("come with topk_ids", "topk_ids=None")
         expert_map.expect_dtype(*INDICES)
         expert_map.expect_dims(1, 1, "[experts]")
+    expect_finite(out.op, "scale", scale)
 
 
 def _check_sum_indices(
