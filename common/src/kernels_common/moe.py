@@ -69,7 +69,7 @@ def _check_align(
     topk_ids.expect_dims(1, 2, "[tokens, k] or [tokens]")
     op, n = topk_ids.op, topk_ids.tensor.numel()
     expect_range(op, "num_experts", num_experts, 1, _MAX_EXPERTS)
-    slots = _aligned_size(op, topk_ids.name, n, num_experts + keep_unrouted, block_size)
+    slots = _aligned_size(op, topk_ids.name, n, num_experts + int(keep_unrouted), block_size)
     _check_list(sorted_ids, slots)
     _check_list(block_experts, slots // block_size)
     padded_count.expect_dtype(torch.int32)
