@@ -7,6 +7,7 @@
 #include <string>
 
 #include "runtime.h"
+#include "stream_end.h"
 #include "vendor/host.h"
 
 namespace llm_kernels::device {
@@ -87,7 +88,8 @@ void Entry::launch(const void* argument, const Shape& shape, const Context& cont
   cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads),
                             shape.shared_bytes, static_cast<cudaStream_t>(context.stream),
                             attributes,         0};
-  if (gpu.overlaps_launches()) {
+  const StreamEnd end(config.stream);
+  if (gpu.overlaps_launches() && end.favours_early_launch()) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -99,6 +101,7 @@ void Entry::launch(const void* argument, const Shape& shape, const Context& cont
   }
   void* arguments[] = {const_cast<void*>(argument)};
   check(cudaLaunchKernelExC(&config, function_, arguments), "launch a kernel");
+  end.note_own_kernel();
 }
 
 }  // namespace llm_kernels::device
