@@ -87,6 +87,7 @@ def test_scratch_memory_is_linear_in_tokens_and_is_returned(rig, name):
     def scratch(tokens):
         call = sample(rig, name, tokens)
         args, kwargs = call.bind(call.tensors(rig.device))
+        call.function(*args, **kwargs)  # what a first call sets up may hold on to its result
         before = api.memory_stats()
         call.function(*args, **kwargs)
         after = api.memory_stats()

@@ -20,7 +20,7 @@ struct Gated : Kernel {
     const T* ups = gates + args.width;
     T* out = place.in<T>(args.out) + item * N;
     if (!grid.holds(row, item)) return;
-    await_inputs(gates, ups, out);
+    await_inputs_alone<128>(gates, ups, out);
 
     const auto gate = Pack<T, N>::load(gates), up = Pack<T, N>::load(ups);
     device::keep_load_order();

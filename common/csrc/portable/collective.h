@@ -115,6 +115,10 @@ struct PerWarp {
     }
     return result;
   }
+
+  DEVICE T sum(int count) const {
+    return lanes_sum<device::kWarp>(gather(count, [](T a, T b) { return a + b; }));
+  }
 };
 
 template <class T, int kThreads>
@@ -126,7 +130,7 @@ DEVICE T block_max(T value, PerWarp<T, kThreads>& shared) {
 template <int kThreads>
 DEVICE float block_sum(float value, PerWarp<float, kThreads>& shared) {
   shared.share(lanes_sum<device::kWarp>(value));
-  return lanes_sum<device::kWarp>(shared.gather(warps(), [](float a, float b) { return a + b; }));
+  return shared.sum(warps());
 }
 
 // Inclusive prefix sums over the block. The total must fit int32.
@@ -149,6 +153,7 @@ class Group {
     PerWarp<uint64_t, kSpan> keys[2];
     PerWarp<uint32_t, kSpan> orders[2];
     PerWarp<float, kSpan> sums[2];
+    PerWarp<float, 2 * kSpan> halves;
   };
 
   DEVICE explicit Group(Shared& shared) : shared_(shared) {}
@@ -169,6 +174,18 @@ class Group {
       return block_sum(value, shared_.sums[turn_ ^= 1]);
     } else {
       return lanes_sum<kLanes>(value);
+    }
+  }
+
+  // What sum() gives a group of twice the size, whose halves hold these. A block calls it once.
+  DEVICE float sum(float low, float high) {
+    if constexpr (kBlock) {
+      low = lanes_sum<device::kWarp>(low), high = lanes_sum<device::kWarp>(high);
+      if (lane() == 0) shared_.halves.values[warps() + warp()] = high;
+      shared_.halves.share(low);
+      return shared_.halves.sum(2 * warps());
+    } else {
+      return lanes_sum<kLanes>(low + high);
     }
   }
 

@@ -147,9 +147,10 @@ void launch_row_scale(const Fp8Tensors& tensors, Strided<float> scales, const fl
                       bool per_token, Context& context) {
   with_codec(tensors, tensors.columns, context, [&](auto codec) {
     using Codec = decltype(codec);
-    launch_row_pass(Unchanged<Codec>{codec, {Divisor(1), 0}},
-                    RowScale<Codec>{codec, scales, scale_ub, per_token}, tensors.rows,
-                    tensors.columns / codec.kElements, context);
+    launch_row_pass<Codec::kElements == 8>(Unchanged<Codec>{codec, {Divisor(1), 0}},
+                                           RowScale<Codec>{codec, scales, scale_ub, per_token},
+                                           tensors.rows, tensors.columns / codec.kElements, 1,
+                                           context);
   });
 }
 
@@ -180,6 +181,9 @@ void launch(const Fp8StaticArgs& args, Context& context) {
 
 void launch(const Fp8PerTensorArgs& args, Context& context) {
   const Fp8Tensors flat = flattened(args);
+  if constexpr (device::kMayCluster) {
+    if (flat.rows == 1 && try_in_cluster(flat, args.scale, context)) return;
+  }
   if (flat.rows == 1 && flat.columns <= kMostInOneBlock) {
     return launch_row_scale(flat, {args.scale, 0}, nullptr, false, context);
   }

@@ -42,20 +42,22 @@ struct GatedSilu {
 // Quantises what make_source(the plain source) gives.
 template <class Codec, class MakeSource>
 void launch_groups(const Fp8PerGroupArgs& args, const Codec& codec, MakeSource make_source,
-                   Context& context) {
+                   double fills, Context& context) {
   const Groups groups{Divisor(args.columns / args.group_size), args.group_size / codec.kElements};
   const GroupScale<Codec> sink{
       codec,    groups,           args.scales, args.scale_row_stride, args.scale_column_stride,
       args.eps, args.power_of_two};
-  launch_row_pass(make_source(Unchanged<Codec>{codec, groups}), sink,
-                  args.rows * groups.per_row.value(), groups.items, context);
+  launch_row_pass<Codec::kElements == 8>(make_source(Unchanged<Codec>{codec, groups}), sink,
+                                         args.rows * groups.per_row.value(), groups.items, fills,
+                                         context);
 }
 
 }  // namespace
 
 void launch(const Fp8PerGroupArgs& args, Context& context) {
   with_codec(args, args.group_size, context, [&](auto codec) {
-    launch_groups(args, codec, [](auto plain) { return plain; }, context);
+    // With few registers, a core holds twice the threads.
+    launch_groups(args, codec, [](auto plain) { return plain; }, 2, context);
   });
 }
 
@@ -63,8 +65,10 @@ void launch(const SiluFp8Args& args, Context& context) {
   with_codec(args, args.group_size, context, [&](auto codec) {
     using Codec = decltype(codec);
     if constexpr (Codec::kElements > 1) {
+      // Two items are four loads here, which keep the memory busy at any size.
       launch_groups(
-          args, codec, [&](auto plain) { return GatedSilu<Codec>{plain, args.columns}; }, context);
+          args, codec, [&](auto plain) { return GatedSilu<Codec>{plain, args.columns}; }, INFINITY,
+          context);
     } else {
       Fp8PerGroupArgs rest = args;
       rest.input = scratch_input(args, context);

@@ -35,6 +35,16 @@ DEVICE void await_inputs(const Pointee*... addresses) {
   await_with(addresses...);
 }
 
+// The same, but with more than kFewBlocks the next kernel starts only after the wait. Otherwise a
+// queue of waiting kernels fills some cores and crowds the next one's blocks onto the rest, which
+// costs a kernel with much arithmetic up to 0.6 us on an H200.
+template <int kFewBlocks = 8, class... Pointee>
+DEVICE void await_inputs_alone(const Pointee*... addresses) {
+  if (device::blocks() <= kFewBlocks) device::release_next();
+  await_with(addresses...);
+  device::release_next();
+}
+
 // Two launches of one op, where the second needs only scratch memory from the first. If they are
 // paired, the first lets the second start once all earlier work is complete, and the second reads
 // the op's inputs while the first still runs.
@@ -43,15 +53,14 @@ struct Pairing {
 
   template <class... Pointee>
   DEVICE void first_awaits_inputs(const Pointee*... addresses) const {
-    if (!paired) device::release_next();
     await_with(addresses...);
-    if (paired) device::release_next();
+    device::release_next();
   }
 
   template <class... Pointee>
   DEVICE void second_awaits_inputs(const Pointee*... addresses) const {
-    device::release_next();
     if (!paired) await_with(addresses...);
+    device::release_next();
   }
 
   // Comes before any write. Some thread must call it even if none has work, since the next kernel

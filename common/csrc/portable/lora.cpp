@@ -1,6 +1,4 @@
 // The LoRA entry points: they put the rows in a form that the kernels take, then launch.
-#include <stdexcept>
-
 #include "portable/lora_rows.h"
 #include "portable/lora_slices.h"
 
@@ -50,9 +48,6 @@ struct SpreadSegments : Kernel {
 
 // Many short segments are better served by token, since that groups the rows of one adapter.
 LoraRows prepared(const LoraRows& rows, Context& context) {
-  if (most(rows.tokens, rows.adapters) > INT32_MAX) {
-    throw std::runtime_error("llm-kernels: LoRA takes fewer than 2^31 tokens and adapters");
-  }
   const bool short_segments = rows.segments > 32 && rows.tokens < 8 * rows.segments;
   const bool spread = rows.segmented && (rows.segments > kMaxScannedSegments || short_segments);
   return spread ? by_token(rows, context) : rows;

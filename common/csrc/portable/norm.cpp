@@ -91,15 +91,21 @@ struct Normalised {
       share.each_held([&](int i, int item, bool exists) {
         weights[i] = weight.load(item, exists && weighs());
       });
-      float squares = 0;
+      // A thread of four items keeps the sums of the two threads that would hold two each. So a
+      // row's bits do not depend on the team, and with it on the batch.
+      constexpr int kSums = Share::kDepth / 2;
+      float squares[kSums] = {};
       share.each_held([&](int i, int item, bool exists) {
-        if (exists) share.held[i] = take(item, share.held[i], old[i], squares);
+        if (exists) share.held[i] = take(item, share.held[i], old[i], squares[i % kSums]);
       });
       share.each_from(Share::kDepth, [&](int64_t item) {
-        take(item, input.load(item, true), residual.load(item, adds()), squares);
+        float sum = squares[0];
+        take(item, input.load(item, true), residual.load(item, adds()), sum);
+        squares[0] = squares[kSums - 1], squares[kSums - 1] = sum;
       });
-      factor =
-          device::rsqrt(device::fma(share.group.sum(squares), source.per_column, source.args.eps));
+      const float total = kSums == 1 ? share.group.sum(squares[0])
+                                     : share.group.sum(squares[0], squares[kSums - 1]);
+      factor = device::rsqrt(device::fma(total, source.per_column, source.args.eps));
       share.each_held([&](int i, int, bool) { share.held[i] = scaled(share.held[i], weights[i]); });
     }
   };
@@ -143,7 +149,8 @@ bool wide_inputs(const RmsNormArgs& args) {
 template <class T, bool kAligned, class Sink>
 void launch_norm(const RmsNormArgs& args, const Sink& sink, Context& context) {
   const Normalised<T, kAligned> source{args, RowFinder(args.outer), float(1.0 / args.hidden)};
-  launch_row_pass(source, sink, args.outer.rows, ceil_div(args.hidden, kWide<T>), context);
+  launch_row_pass<(kAligned && kWide<T> == 8)>(source, sink, args.outer.rows,
+                                               ceil_div(args.hidden, kWide<T>), 1, context);
 }
 
 }  // namespace

@@ -44,7 +44,7 @@ class Router {
         logits_(row_of<T>(args.logits, token_) + group_.member()),
         own_(outputs(group_.member())) {}
 
-  DEVICE void await() const { await_inputs(logits_, own_.weight, own_.id, own_.source_row); }
+  DEVICE void await() const { await_inputs_alone(logits_, own_.weight, own_.id, own_.source_row); }
 
   DEVICE int slots() const { return slots_; }
 

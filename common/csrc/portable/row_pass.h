@@ -70,27 +70,33 @@ struct RowPass : Kernel {
         Group<kLanes>(shared), reach, int(least<int64_t>(reach, INT32_MAX)), exists && member == 0};
     auto reader = source.at(row, member);
     auto writer = sink.at(row, member);
-    await_inputs(reader.address(), writer.address());
+    await_inputs_alone(reader.address(), writer.address());
     writer.prepare();
     reader.read(share);
     writer.write(share, reader);
   }
 };
 
-// The team depends on the row's length alone, so a row's bits do not depend on its batch. On an
-// H200, four items a thread are 15% faster than two on many long rows, and 0.06 us slower on one.
-template <class Source, class Sink>
+// A thread holds four items. With kMaySpread, twice the threads hold two each until they fill the
+// device `fills` times: on an H200 that is 0.1 to 0.5 us faster, and later up to 40% slower. It
+// doubles the code, so it is for aligned 16-bit data.
+template <bool kMaySpread, class Source, class Sink>
 void launch_row_pass(const Source& source, const Sink& sink, int64_t rows, int64_t items,
-                     Context& context) {
+                     double fills, Context& context) {
+  const bool is_short = items <= 32;
+  const int team = is_short ? 4 : threads_for(ceil_div(items, 4), kRowThreads);
   const auto run = [&](auto lanes, auto depth) {
     const RowPass<Source, Sink, lanes, depth> kernel{{}, source, sink, rows, items};
-    device::launch(
-        kernel, ceil_div(rows, kernel.kThreads / lanes),
-        kernel.kBlock ? threads_for(ceil_div(items, depth), kRowThreads) : kernel.kThreads,
-        context);
+    device::launch(kernel, ceil_div(rows, kernel.kThreads / lanes),
+                   kernel.kBlock ? team * 4 / depth : kernel.kThreads, context);
   };
-  if (items <= 32) return run(Int<8>{}, Int<2>{});
-  run(Int<kRowThreads>{}, Int<4>{});
+  if constexpr (kMaySpread) {
+    const double room = fills * device::traits(context).cores * kRowThreads;
+    if (2 * team <= kRowThreads && rows <= room / (2 * team)) {
+      return is_short ? run(Int<8>{}, Int<2>{}) : run(Int<kRowThreads>{}, Int<2>{});
+    }
+  }
+  is_short ? run(Int<4>{}, Int<4>{}) : run(Int<kRowThreads>{}, Int<4>{});
 }
 
 // Several addresses as one, for await_inputs().

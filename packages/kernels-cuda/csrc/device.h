@@ -89,6 +89,7 @@ DEVICE uint32_t round_to_bf16x2(float low, float high) {
   return pair;
 }
 
+constexpr bool kMayCluster = true;
 constexpr bool kMayConvertFp8 = true;
 
 // Only kernels launched where Traits::converts() holds may call this.

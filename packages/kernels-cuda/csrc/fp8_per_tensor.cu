@@ -1,0 +1,79 @@
+#include "cluster.h"
+#include "portable/fp8_sinks.h"
+
+namespace llm_kernels {
+namespace {
+
+// On an H200 a full cluster takes 1.7 us and two launches 2.1. With twice the threads they tie.
+constexpr int kClusterThreads = 512, kDepth = 4;
+
+// One block is 0.06 us faster at 512 items, and 0.08 us slower at 1,024.
+constexpr int kMostOutsideCluster = 768;
+
+// A cluster holds the tensor in registers. Each warp sends its amax to every block.
+template <class Codec>
+struct PerTensorInCluster : Kernel {
+  static constexpr int kThreads = kClusterThreads;
+  struct Shared {
+    PerWarp<uint32_t, kMaxCluster * kThreads> maxima;
+    Mailbox mailbox;
+  };
+  Codec codec;
+  int items;
+  float* scale_out;
+
+  DEVICE void operator()(Shared& shared) const {
+    const int first = device::block() * device::threads() + device::thread();
+    const int step = kMaxCluster * device::threads(), senders = kMaxCluster * warps();
+    const auto cursor = codec.at(0, first);
+    shared.mailbox.open();
+    if (device::thread() == 0) shared.mailbox.expect(senders * sizeof(uint32_t));
+    await_inputs_alone<0>(cursor.from, cursor.to);
+
+    typename Codec::Item held[kDepth];
+    float amax = 0;
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i)
+      held[i] = Codec::load(cursor, i * step, first + i * step < items);
+#pragma unroll
+    for (const auto& item : held) amax = Codec::amax(item, amax);
+    const uint32_t own = device::warp_max(device::bits_of(amax));
+    if (lane() < kMaxCluster) {
+      shared.mailbox.send(lane(), &shared.maxima.values[first / device::kWarp], own);
+    }
+    shared.mailbox.await();
+
+    const uint32_t bits = device::warp_max(
+        shared.maxima.gather(senders, [](uint32_t a, uint32_t b) { return most(a, b); }));
+    const float scale = device::float_of(bits) / max_of(codec.format);
+    if (first == 0) *scale_out = scale;
+    const Times factor = per_tensor_factor(scale);
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      if (first + i * step < items) codec.store(cursor.to, i * step, held[i], factor);
+    }
+  }
+};
+
+}  // namespace
+
+bool try_in_cluster(const Fp8Tensors& row, float* scale, Context& context) {
+  bool suits = false;
+  with_codec(row, row.columns, context, [&](auto codec) {
+    if constexpr (decltype(codec)::kElements > 1) {
+      using Chosen = PerTensorInCluster<decltype(codec)>;
+      const int64_t items = row.columns / codec.kElements;
+      const int64_t threads = ceil_div(items, kMaxCluster * kDepth);
+      suits = device::traits(context).has_clusters() && items > kMostOutsideCluster &&
+              threads <= kClusterThreads;
+      if (!suits) return;
+      device::launch(Chosen{{}, codec, int(items), scale},
+                     {kMaxCluster, threads_for(threads, kClusterThreads),
+                      sizeof(typename Chosen::Shared), kMaxCluster},
+                     context);
+    }
+  });
+  return suits;
+}
+
+}  // namespace llm_kernels
