@@ -4,7 +4,13 @@
 namespace llm_kernels {
 namespace {
 
-constexpr int kMaxTileRows = 128;
+// A taller tile reads the weights less often, but spreads less evenly over the cores. On an H200,
+// 128 rows are 6 to 25% slower than 64 up to rank 32, and up to 11% faster above.
+constexpr int kMaxTileRows = 128, kMaxLowRankTileRows = 64;
+
+// Up to here, a tile is a step or two, and more warps on it start sooner.
+constexpr int kFewTokens = 512;
+
 constexpr int kGroup = 32;  // columns, and
 constexpr int kChunk = 32;  // ranks, that a 16-byte access by each lane covers
 
@@ -36,7 +42,7 @@ DEVICE Pack<T, 8> load_eight(const From* from, int count) {
 // fragments in a permuted order, such that a lane's weights and its outputs are each 16 adjacent
 // bytes, and move straight between global memory and registers. Only the low-rank rows, which all
 // warps need, pass through shared memory. Registers hold kChunks chunks of the weights; a higher
-// rank loads them in turn.
+// rank loads them in turn. Copying the whole tile into shared memory first was 1 to 10% slower.
 template <class T, int kWarps, int kGroups, int kChunks, int kAhead, bool kLines, bool kAligned>
 struct TileExpand : Kernel {
   static constexpr int kThreads = kWarps * device::kWarp;
@@ -236,7 +242,8 @@ void launch_tiles(const ExpandArgs& args, Pairing pairing, Context& context) {
       return rows / 16 * chunks.value() * sizeof(typename Chosen::Staged);
     };
     int rows = 16;
-    while (rows < kMaxTileRows && staged_bytes(2 * rows) <= 32768 &&
+    while (rows < (kChunks == 1 ? kMaxLowRankTileRows : kMaxTileRows) &&
+           staged_bytes(2 * rows) <= 32768 &&
            likely_tiles(args.rows, rows) * pieces.total() >
                Chosen::kResidentBlocks * device::traits(context).cores) {
       rows *= 2;
@@ -247,16 +254,6 @@ void launch_tiles(const ExpandArgs& args, Pairing pairing, Context& context) {
                     sizeof(typename Chosen::Shared) + staged_bytes(rows)},
                    context);
   });
-}
-
-template <int kWarps, int kGroups, int kAhead, bool kLines = false>
-void launch_by_rank(const ExpandArgs& args, Pairing pairing, Context& context) {
-  const int rank = top_rank(args);
-  if (rank <= kChunk)
-    return launch_tiles<kWarps, kGroups, 1, kAhead, kLines>(args, pairing, context);
-  if (rank <= 2 * kChunk)
-    return launch_tiles<kWarps, kGroups, 2, kAhead, kLines>(args, pairing, context);
-  launch_tiles<kWarps, kGroups, 4, kAhead, kLines>(args, pairing, context);
 }
 
 }  // namespace
@@ -274,8 +271,14 @@ void launch_best(const ExpandArgs& args, Pairing pairing, Context& context) {
     return launch_portable(args, pairing, context);
   }
   if (!wide_operands(args)) return launch_tiles<8, 1, 1, 2, false, false>(args, pairing, context);
-  if (args.rows.tokens <= 512) return launch_by_rank<8, 1, 2>(args, pairing, context);
-  launch_by_rank<4, 2, 2, true>(args, pairing, context);
+  const int rank = top_rank(args);
+  if (rank > 2 * kChunk) return launch_tiles<8, 1, 4, 2>(args, pairing, context);
+  if (args.rows.tokens <= kFewTokens) {
+    if (rank > kChunk) return launch_tiles<8, 1, 2, 2>(args, pairing, context);
+    return launch_tiles<8, 1, 1, 2>(args, pairing, context);
+  }
+  if (rank > kChunk) return launch_tiles<8, 1, 2, 4>(args, pairing, context);
+  launch_tiles<4, 2, 1, 2, true>(args, pairing, context);
 }
 
 }  // namespace llm_kernels

@@ -11,6 +11,10 @@ constexpr int kUnit = 32;  // columns that a 16-byte load by each lane covers
 // segments.
 constexpr double kOneWave = 1.1;
 
+// The same for clusters of four or more, which leave gaps: on an H200, 0.81 ran at once and 0.97
+// did not.
+constexpr double kOneClusteredWave = 0.85;
+
 // On an H200 the portable kernel takes 1.2 to 3.2 us up to here, and a tile 2.0 to 3.5.
 constexpr int kUntiledOutputsPerCore = 8;
 
@@ -208,7 +212,8 @@ bool try_tiles(const ShrinkArgs& args, double waves, Pairing pairing, Context& c
   const int64_t units = args.slices[0].width / kUnit;
   int split_log = 0;
   while (gpu.has_clusters() && 2 << split_log <= kMaxCluster &&
-         load * (2 << split_log) <= kOneWave && 2 * units >> split_log > kDepth * kWarps) {
+         load * (2 << split_log) <= (split_log ? kOneClusteredWave : kOneWave) &&
+         2 * units >> split_log > kDepth * kWarps) {
     ++split_log;
   }
   const int block_units = int(round_up(ceil_div(units, 1 << split_log), 2));

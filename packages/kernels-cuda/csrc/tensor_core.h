@@ -41,7 +41,8 @@ DEVICE Pack<T, 8> load_once(const T* from) {
 // The tile kernels find a row with one 32-bit multiplication.
 template <class T>
 DEVICE T* nth_row(T* first, int32_t row, int64_t stride) {
-  return first + int64_t{row} * int32_t(stride);
+  const uint32_t bytes = uint32_t(stride) * sizeof(T);
+  return (T*)((const char*)first + uint64_t{uint32_t(row)} * bytes);
 }
 
 inline bool short_strides(const LoraTensors& tensors) {
