@@ -66,7 +66,8 @@ function(llm_kernels_add_backend target)
   # symbol itself, but in a GPU build of torch it brings in the library with the stream functions.
   set_target_properties(${target} PROPERTIES SKIP_BUILD_RPATH ON LINK_DEPENDS "${exports}")
   target_link_directories(${target} PRIVATE "${LLM_KERNELS_TORCH_DIR}/lib")
-  target_link_libraries(${target} PRIVATE -Wl,--push-state,--no-as-needed torch torch_cpu
+  # The C++ library comes first, since some builds of torch export pieces of it and others do not.
+  target_link_libraries(${target} PRIVATE stdc++ -Wl,--push-state,--no-as-needed torch torch_cpu
                                           -Wl,--pop-state)
   target_link_options(${target} PRIVATE "LINKER:--version-script=${exports}")
   install(TARGETS ${target} LIBRARY DESTINATION "${arg_PACKAGE}")
