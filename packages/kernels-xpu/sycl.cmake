@@ -10,10 +10,12 @@ function(llm_kernels_use_sycl target width)
     message(FATAL_ERROR "SYCL needs icpx, not ${CMAKE_CXX_COMPILER}. Source oneAPI's setvars.sh.")
   endif()
   # icpx defaults to fast maths, and devices to an approximate division. fp8 codes allow neither.
-  set(flags -fsycl -fp-model=precise -foffload-fp32-prec-div -fno-sycl-id-queries-fit-in-int
+  # It would also turn memcpy into a call to Intel's own runtime, which torch need not bring.
+  set(host_flags -fp-model=precise -no-intel-lib)
+  set(flags -fsycl ${host_flags} -foffload-fp32-prec-div -fno-sycl-id-queries-fit-in-int
             -fno-sycl-instrument-device-code ${ARGN})
   target_compile_options(${target} PRIVATE ${flags})
-  target_compile_options(${target}_binding PRIVATE -fp-model=precise)
-  target_link_options(${target} PRIVATE ${flags} -no-intel-lib)
+  target_compile_options(${target}_binding PRIVATE ${host_flags})
+  target_link_options(${target} PRIVATE ${flags})
   target_compile_definitions(${target} PRIVATE LLM_KERNELS_SUB_GROUP=${width})
 endfunction()
