@@ -27,6 +27,9 @@ target_compile_options(kernels_rocm PRIVATE -fhip-fp32-correctly-rounded-divide-
 target_compile_options(kernels_rocm PRIVATE "SHELL:-mllvm -amdgpu-early-inline-all=true"
                                             "SHELL:-mllvm -amdgpu-function-calls=false")
 
+# ROCm's clang may be set up to add an rpath to its own HIP runtime, which is not torch's.
+target_link_options(kernels_rocm PRIVATE -fno-rtlib-add-rpath)
+
 list(JOIN CMAKE_HIP_ARCHITECTURES " " names)
 set_source_files_properties(
   csrc/runtime.cpp PROPERTIES COMPILE_DEFINITIONS "LLM_KERNELS_ROCM_ARCHITECTURES=\"${names}\"")
