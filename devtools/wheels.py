@@ -1,7 +1,7 @@
 """Builds our wheels, and installs them where only one session sees them."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import nox
@@ -15,10 +15,14 @@ DIST = ROOT / "dist"
 CORE = ("kernels-common", "llm-kernels")
 
 
+def source_of(package: str) -> Path:
+    return ROOT / "common" if package == "kernels-common" else ROOT / "packages" / package
+
+
 def build(environment: Environment, package: str, **variables: str) -> Path:
     """Returns the wheel of `package`, built with these environment variables."""
-    source = ROOT / "common" if package == "kernels-common" else ROOT / "packages" / package
-    return find(environment.session, build_from(environment, source, package, **variables), package)
+    folder = build_from(environment, source_of(package), package, **variables)
+    return find(environment.session, folder, package)
 
 
 def build_from(environment: Environment, source: Path, name: str, **variables: str) -> Path:
@@ -50,8 +54,15 @@ def install(environment: Environment, name: str, wheels: Iterable[Path]) -> Envi
     return environment.with_folder(folder)
 
 
-def publish(environment: Environment, wheels: Iterable[Path]) -> None:
-    """Copies wheels into dist/, in place of earlier builds of the same packages."""
+def audit(environment: Environment, wheels: Iterable[Path]) -> None:
+    """Ends the session if a native one of these wheels is not fit to ship."""
+    if native := [wheel for wheel in wheels if not wheel.name.endswith("-any.whl")]:
+        environment.module("devtools.audit", *native)
+
+
+def publish(environment: Environment, wheels: Sequence[Path]) -> None:
+    """Audits wheels and copies them into dist/, in place of earlier builds of the same packages."""
+    audit(environment, wheels)
     DIST.mkdir(exist_ok=True)
     for wheel in wheels:
         for earlier in DIST.glob(_pattern(wheel.name.partition("-")[0])):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from devtools import audit, elf
+
 ROOT = Path(__file__).resolve().parents[2]
 DIST = ROOT / "dist"
 
@@ -30,24 +32,15 @@ def library_of(package):
 
 def vendor_libraries_of(library):
     """What the library needs besides torch and the C and C++ libraries."""
-    dynamic = output_of("readelf", "--dynamic", library)
-    assert "PATH)" not in dynamic, "a search path could lead to a runtime other than torch's"
-    needed = set(re.findall(r"\(NEEDED\).*\[(.+)\]", dynamic))
+    needed = elf.needed(library)
     assert "libtorch.so" in needed, "it brings in the stream functions"
-    usual = r"lib(torch|torch_cpu|c|m|dl|pthread|gcc_s|stdc\+\+)\.so|ld-linux"
-    return {name for name in needed if not re.match(usual, name)}
-
-
-def symbols(library, which):
-    """The names of a library's dynamic symbols that are "defined" or "undefined", and not weak."""
-    rows = map(str.split, output_of("nm", "--dynamic", f"--{which}-only", library).splitlines())
-    return {row[-1].partition("@")[0] for row in rows if row[-2] != "w"}
+    return {name for name in needed if not re.fullmatch(audit.COMMON_LIBRARIES, name)}
 
 
 def wanted_from_a_gpu_torch(library):
     """What the library takes from torch that a CPU build of torch does not have."""
-    offered = symbols(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so", "defined")
-    return {name for name in symbols(library, "undefined") - offered if "torch" in name}
+    offered = elf.symbols(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so", "defined")
+    return {name for name in elf.symbols(library, "undefined").keys() - offered if "torch" in name}
 
 
 def kernels_in(*folders):

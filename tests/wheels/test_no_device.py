@@ -37,9 +37,8 @@ def test_the_extra_resolves_to_our_wheels(name):
     assert sorted(chosen) == [f"{package}-{__version__}" for package in names]
 
 
-def test_one_wheel_serves_every_python(name):
+def test_the_wheel_names_its_platform(name):
     (wheel,) = DIST.glob(f"kernels_{name}-*.whl")
-    assert "-py3-none-" in wheel.name
     assert not wheel.name.endswith("-any.whl")
 
 

@@ -67,7 +67,6 @@ def test_it_needs_only_what_an_xpu_torch_brings():
     (runtime,) = host.vendor_libraries_of(LIBRARY)
     assert runtime.startswith("libsycl.so.")
     assert host.wanted_from_a_gpu_torch(LIBRARY) == {"aoti_torch_get_current_xpu_stream"}
-    assert host.symbols(LIBRARY, "defined") == set()
 
 
 def test_it_loads_and_serves_every_op_on_xpu_tensors():
