@@ -10,11 +10,13 @@ from kernels_common import Backend, native
 __all__ = ["backend"]
 
 _HERE = Path(__file__).parent
+# For each major version of CUDA that has what the kernels use, the oldest driver that runs it.
+_FIRST_DRIVER = {12: "525", 13: "580"}
 
 
 def _torch_problem() -> str | None:
     if torch.version.hip:
-        return f"torch {torch.__version__} is built for ROCm; run: pip install 'llm-kernels[rocm]'"
+        return f"torch {torch.__version__} is built for ROCm; install kernels-rocm instead"
     if not torch.version.cuda:
         return f"torch {torch.__version__} is built without CUDA; install a CUDA build of torch"
     return native.torch_problem()
@@ -27,14 +29,21 @@ def _driver_problem() -> str | None:
         return f"there is no NVIDIA driver ({error}); install one"
     # Unlike nearly all of the driver's functions, this one needs no cuInit, which spoils a fork.
     version = ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    offered, needed = version.value // 1000, int(native.build_of(_HERE)["cuda"].split(".")[0])
-    if offered < needed:
+    if status := driver.cuDriverGetVersion(ctypes.byref(version)):
         return (
-            f"the NVIDIA driver runs CUDA {offered}, but kernels-cuda was built with CUDA {needed};"
-            f" upgrade the driver, or rebuild kernels-cuda with CUDA {offered}"
+            f"libcuda.so.1 is no working NVIDIA driver (CUDA error {status}); install one, "
+            "and keep the toolkit's stubs folder out of LD_LIBRARY_PATH"
         )
-    return None
+    major, minor = divmod(version.value // 10, 100)
+    needed = int(native.build_of(_HERE)["cuda"].split(".")[0])
+    if major >= needed:
+        return None
+    wanted = _FIRST_DRIVER.get(needed, f"one for CUDA {needed}")
+    rebuild = f", or rebuild kernels-cuda with CUDA {major}" if major in _FIRST_DRIVER else ""
+    return (
+        f"the NVIDIA driver is too old: it runs CUDA {major}.{minor}, but kernels-cuda was built "
+        f"with CUDA {needed}; upgrade the driver to {wanted} or later{rebuild}"
+    )
 
 
 def _probe() -> str | None:

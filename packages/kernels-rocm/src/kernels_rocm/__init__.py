@@ -17,7 +17,7 @@ _WSL_DRIVER = Path("/dev/dxg")
 
 def _torch_problem() -> str | None:
     if torch.version.cuda:
-        return f"torch {torch.__version__} is built for CUDA; run: pip install 'llm-kernels[cuda]'"
+        return f"torch {torch.__version__} is built for CUDA; install kernels-cuda instead"
     if not torch.version.hip:
         return f"torch {torch.__version__} is built without ROCm; install a ROCm build of torch"
     # Another major version has another soname: it would load beside torch's, and share no stream.
