@@ -1,6 +1,7 @@
 """Installs distributions into folders, and runs Python with only chosen folders in sight."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -49,6 +50,17 @@ def write_wheel(folder, module, version, source, entry_points=""):
         for name, text in files.items():
             wheel.writestr(name, text)
     return path
+
+
+def commit_sources(repository):
+    """Makes a git repository of the packages as they are in the working tree."""
+    for folder in ("common", "packages"):
+        shutil.copytree(ROOT / folder, repository / folder, symlinks=True)
+    shutil.copy(ROOT / ".gitignore", repository)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
+        subprocess.run([*git, *command], cwd=repository, check=True, capture_output=True)
+    return repository
 
 
 def link_dependencies(folder):

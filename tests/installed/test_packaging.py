@@ -1,7 +1,6 @@
 """Versions, pins and extras; building from sdists and git; the short name."""
 
 import email
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -75,13 +74,7 @@ def test_sdists_give_the_same_wheels(sdists, wheels, tmp_path):
 
 
 def test_a_git_url_gives_the_same_wheel(wheels, tmp_path):
-    repository = tmp_path / "repository"
-    for folder in ("common", "packages"):
-        shutil.copytree(sites.ROOT / folder, repository / folder, symlinks=True)
-    shutil.copy(sites.ROOT / ".gitignore", repository)
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
-        subprocess.run([*git, *command], cwd=repository, check=True)
+    repository = sites.commit_sources(tmp_path / "repository")
     url = f"git+{repository.as_uri()}#subdirectory=packages/llm-kernels"
     built = sites.build_wheels(tmp_path / "wheels", url)
     assert contents(built["llm-kernels"]) == contents(wheels["llm-kernels"])

@@ -1,6 +1,7 @@
 """A vendor's wheel on a host with no GPU. `nox -s build-NAME` builds and installs it for this."""
 
 import json
+import re
 import zipfile
 
 import pytest
@@ -45,7 +46,7 @@ def test_the_wheel_names_its_platform(name):
 def test_the_wheel_holds_one_library_and_nothing_of_the_tests(name):
     (wheel,) = DIST.glob(f"kernels_{name}-*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        files = {file for file in archive.namelist() if ".dist-info/" not in file}
+        files = {file for file in archive.namelist() if not re.search(r"\.dist-info/|/$", file)}
     own = ("__init__.py", "build.json", f"libkernels_{name}.so", "py.typed")
     assert files == {f"kernels_{name}/{file}" for file in own}
     assert not list(DIST.glob("*portable*"))

@@ -1,0 +1,59 @@
+"""Prepares the sessions that test built packages as a user gets them."""
+
+import argparse
+import shutil
+
+import nox
+
+from . import wheels
+from .environment import Environment, for_device, managed, requirements
+
+# What `torch.version` names in the build of torch that a backend needs. torch-npu plugs into any.
+_TORCH_BUILDS = {"cpu": "", "cuda": "cuda", "rocm": "hip", "xpu": "xpu", "ascend": "__version__"}
+
+
+def built_backend(session: nox.Session) -> tuple[Environment, str, list[str]]:
+    """Installs a backend's wheels from dist/. Also returns its name and the other arguments."""
+    parser = argparse.ArgumentParser(prog="nox --", add_help=False, allow_abbrev=False)
+    parser.add_argument("backend", choices=_TORCH_BUILDS)
+    options, arguments = parser.parse_known_args(session.posargs)
+    name: str = options.backend
+    built = [wheels.find(session, wheels.DIST, each) for each in (*wheels.CORE, f"kernels-{name}")]
+    build = _TORCH_BUILDS[name]
+    environment = for_device(session, build, "test") if build else managed(session, "test")
+    return wheels.install(environment, name, built), name, arguments
+
+
+def test_installs(session: nox.Session) -> None:
+    """Tests what is in dist/. `--built` builds nothing, and `--matrix` varies torch and Python."""
+    parser = argparse.ArgumentParser(prog="nox --", add_help=False, allow_abbrev=False)
+    parser.add_argument("--built", action="store_true")
+    parser.add_argument("--matrix", nargs=2, metavar=("OLD_PYTHON", "NEW_PYTHON"))
+    options, arguments = parser.parse_known_args(session.posargs)
+    variables = {"INSTALLS_TORCH": next(n for n in requirements("torch") if n.startswith("torch"))}
+    files = ["test_installs.py", "test_index.py"]
+    if options.matrix:
+        files = ["test_versions.py"]
+        for age, python in zip(("OLD", "NEW"), options.matrix, strict=True):
+            found = shutil.which(python) or session.error(f"There is no program {python}")
+            variables[f"INSTALLS_{age}_PYTHON"] = found
+
+    environment = managed(session, "build", "test", "sdist")
+    if options.built:
+        variables["INSTALLS_EVERY_EXTRA"] = "1"
+    else:
+        _build_without_vendors(environment)
+    core = [wheels.find(session, wheels.DIST, package) for package in wheels.CORE]
+    paths = f"--override-ini=testpaths={' '.join(f'tests/wheels/{file}' for file in files)}"
+    installed = wheels.install(environment, "installs", core)
+    installed.module("pytest", paths, "-v", "-raP", *arguments, **variables)
+
+
+def _build_without_vendors(environment: Environment) -> None:
+    """Writes into dist/ the wheels and sdists that need no vendor's toolchain."""
+    packages = (*wheels.CORE, "kernels", "kernels-cpu", "kernels-ascend")
+    wheels.publish(environment, [wheels.build(environment, package) for package in packages])
+    for package in packages:
+        offline = ("--no-isolation", "--skip-dependency-check")
+        source = wheels.source_of(package)
+        environment.module("build", "-q", "--sdist", *offline, "-o", wheels.DIST, source)
