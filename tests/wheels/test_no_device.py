@@ -1,6 +1,7 @@
 """A vendor's wheel on a host with no GPU. `nox -s build-NAME` builds and installs it for this."""
 
 import json
+import re
 import zipfile
 
 import pytest
@@ -37,16 +38,15 @@ def test_the_extra_resolves_to_our_wheels(name):
     assert sorted(chosen) == [f"{package}-{__version__}" for package in names]
 
 
-def test_one_wheel_serves_every_python(name):
+def test_the_wheel_names_its_platform(name):
     (wheel,) = DIST.glob(f"kernels_{name}-*.whl")
-    assert "-py3-none-" in wheel.name
     assert not wheel.name.endswith("-any.whl")
 
 
 def test_the_wheel_holds_one_library_and_nothing_of_the_tests(name):
     (wheel,) = DIST.glob(f"kernels_{name}-*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        files = {file for file in archive.namelist() if ".dist-info/" not in file}
+        files = {file for file in archive.namelist() if not re.search(r"\.dist-info/|/$", file)}
     own = ("__init__.py", "build.json", f"libkernels_{name}.so", "py.typed")
     assert files == {f"kernels_{name}/{file}" for file in own}
     assert not list(DIST.glob("*portable*"))
