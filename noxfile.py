@@ -14,7 +14,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from devtools import ascend, cuda, rocm, wheels, xpu
+from devtools import ascend, cuda, release, rocm, wheels, xpu
 from devtools.environment import Environment, for_device, managed, requirements
 
 nox.options.sessions = ["test"]
@@ -165,6 +165,20 @@ def test_vllm(session: nox.Session) -> None:
     _pytest(environment, "cpu", session.posargs, ("tests/vllm_plugin",))
 
 
+@nox.session(name="test-installs")
+def test_installs(session: nox.Session) -> None:
+    """Install the packages in every documented way, each in a clean environment."""
+    release.test_installs(session)
+
+
+@nox.session(name="test-wheels")
+def test_wheels(session: nox.Session) -> None:
+    """Run `llm-kernels check` and the conformance suite on the wheels in dist/. `-- BACKEND`"""
+    environment, backend, arguments = release.built_backend(session)
+    environment.run("llm-kernels", "check")
+    _pytest(environment, backend, ["-m", "not model", *arguments])
+
+
 @nox.session(name="bench-cuda")
 def bench_cuda(session: nox.Session) -> None:
     """Time the CUDA backend beside its peers. `-- --wheels DIR` times built wheels."""
@@ -223,7 +237,7 @@ def build_cuda(session: nox.Session) -> None:
     """Write the wheels of kernels[cuda] into dist/, and test them as on a host with no GPU."""
     environment = managed(session, "build", "test")
     backend = cuda.build(environment, cuda.find_nvcc() or cuda.fetch_nvcc(environment))
-    _publish_and_test(environment, "cuda", backend)
+    _publish_and_test(environment, "cuda", backend, "test_cuda.py")
 
 
 @nox.session(name="build-rocm")
@@ -268,6 +282,7 @@ def _test_on_gpu(environment: Environment, name: str, backend: Path) -> None:
 def _test_on_cpu(session: nox.Session, paths: tuple[str, ...]) -> None:
     environment = managed(session, "build", "test", "model")
     built = [*wheels.build_core(environment), wheels.build(environment, "kernels-cpu")]
+    wheels.audit(environment, built)
     environment = wheels.install(environment, "cpu", built)
     _pytest(environment, "cpu", session.posargs, paths)
     if not session.posargs:
