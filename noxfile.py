@@ -22,6 +22,8 @@ nox.options.default_venv_backend = "none"
 
 # What is worth repeating on a backend's fallback kernels.
 SECOND_PASS = ["-m", "not model and not huge and not compile"]
+# In parallel, but a file at a time, so that the huge cases do not run at once.
+BY_FILE = ["-q", "-nauto", "--maxprocesses=4", "--dist=loadfile"]
 # The tests that every backend runs.
 BACKEND_TESTS = ("tests/conformance", "tests/test_bench_cases.py", "tests/test_gradients.py")
 NO_GPU = (
@@ -112,8 +114,8 @@ def test_portable(session: nox.Session) -> None:
     parser = argparse.ArgumentParser(prog="nox --", add_help=False, allow_abbrev=False)
     parser.add_argument("--width", type=int, choices=(16, 32, 64), action="append")
     options, arguments = parser.parse_known_args(session.posargs)
-    environment = managed(session, "build", "test", "portable")
-    icpx = xpu.find_icpx() or xpu.fetch_icpx(environment)
+    environment = managed(session, "build", "test", "parallel")
+    icpx = xpu.need_icpx(environment)
     core, widths = wheels.build_core(environment), sorted(set(options.width or (16, 64)))
     with ThreadPoolExecutor() as pool:  # each build is one translation unit
         backends = list(pool.map(partial(xpu.build_portable, environment, icpx), widths))
@@ -252,7 +254,7 @@ def build_rocm(session: nox.Session) -> None:
 def build_xpu(session: nox.Session) -> None:
     """Write the wheels of kernels[xpu] into dist/, and inspect their GPU code."""
     environment = managed(session, "build", "test")
-    icpx = xpu.find_icpx() or xpu.fetch_icpx(environment)
+    icpx = xpu.need_icpx(environment)
     variables = xpu.runtime_variables(icpx)
     _publish_and_test(environment, "xpu", xpu.build(environment), "test_xpu.py", **variables)
 
@@ -280,14 +282,14 @@ def _test_on_gpu(environment: Environment, name: str, backend: Path) -> None:
 
 
 def _test_on_cpu(session: nox.Session, paths: tuple[str, ...]) -> None:
-    environment = managed(session, "build", "test", "model")
+    environment = managed(session, "build", "test", "parallel", "model")
     built = [*wheels.build_core(environment), wheels.build(environment, "kernels-cpu")]
     wheels.audit(environment, built)
     environment = wheels.install(environment, "cpu", built)
-    _pytest(environment, "cpu", session.posargs, paths)
+    _pytest(environment, "cpu", session.posargs or BY_FILE, paths)
     if not session.posargs:
         # Once more on the kernels that a processor without AVX2 gets.
-        _pytest(environment, "cpu", SECOND_PASS, LLM_KERNELS_CPU_ISA="baseline")
+        _pytest(environment, "cpu", [*BY_FILE, *SECOND_PASS], LLM_KERNELS_CPU_ISA="baseline")
 
 
 def _with_cuda_backend(session: nox.Session, group: str) -> tuple[Environment, list[str]]:

@@ -14,7 +14,7 @@ def host_environment(session: nox.Session) -> Environment:
     """One of its own, since triton-ascend installs as `triton`."""
     if sys.version_info >= (3, 12):
         session.error("triton-ascend 3.2.0 has no wheel past Python 3.11: run nox with that")
-    return managed(session, "build", "test", "ascend", name="ascend")
+    return managed(session, "build", "test", "parallel", "ascend", name="ascend")
 
 
 def npu_environment(session: nox.Session) -> Environment:

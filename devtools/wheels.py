@@ -27,7 +27,7 @@ def build(environment: Environment, package: str, **variables: str) -> Path:
 
 def build_from(environment: Environment, source: Path, name: str, **variables: str) -> Path:
     """Builds `source` in `build/NAME`, and returns the folder that holds its wheel."""
-    folder = BUILD / "wheels" / name
+    folder = BUILD / "wheels" / environment.session.name / name
     shutil.rmtree(folder, ignore_errors=True)
     reuse = f"--config-settings=build-dir={BUILD / name}"
     offline = ("--no-build-isolation", "--no-deps", "--no-index")

@@ -1,5 +1,6 @@
 """Finds or fetches Intel's compilers, and builds the XPU wheel and the tests' SYCL library."""
 
+import fcntl
 import os
 import shutil
 from pathlib import Path
@@ -29,7 +30,15 @@ def find_icpx() -> Path | None:
     return None
 
 
-def fetch_icpx(environment: Environment) -> Path:
+def need_icpx(environment: Environment) -> Path:
+    """Finds it or fetches it. Of two sessions that run side by side, one waits for the other."""
+    TOOLCHAINS.mkdir(parents=True, exist_ok=True)
+    with _ONEAPI.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return find_icpx() or _fetch_icpx(environment)
+
+
+def _fetch_icpx(environment: Environment) -> Path:
     """Installs DPC++ and the OpenCL CPU runtime into the cache."""
     installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if installer is None:
@@ -63,7 +72,7 @@ def fetch_ocloc(environment: Environment) -> Path:
 
 def build(environment: Environment) -> Path:
     """Builds for TORCH_XPU_ARCH_LIST, else for the package's default."""
-    icpx = find_icpx() or fetch_icpx(environment)
+    icpx = need_icpx(environment)
     ocloc = find_ocloc() or fetch_ocloc(environment)
     return wheels.build(environment.with_folder(ocloc.parent.parent), "kernels-xpu", CXX=str(icpx))
 

@@ -80,7 +80,7 @@ def _extra_for(device_type: str) -> str | None:
 
 
 def _install_command(extra: str) -> str:
-    return f"pip install --find-links WHEEL_FOLDER 'llm-kernels[{extra}]=={__version__}'"
+    return f"pip install --no-index --find-links WHEEL_FOLDER 'llm-kernels[{extra}]=={__version__}'"
 
 
 def _failure(step: str, error: BaseException) -> str:
