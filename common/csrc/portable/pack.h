@@ -23,13 +23,22 @@ struct alignas(least<size_t>(16, sizeof(T) * N)) Pack {
   static constexpr int kWords = sizeof(T) * N / sizeof(Word);
   Word words[kWords];
 
-  static DEVICE Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
+  // A GPU faults on a misaligned pack. The tests' CPU device would not, so there it misses instead.
+  template <class Element>
+  static DEVICE Element* at(Element* address) {
+#ifdef LLM_KERNELS_MISS_IF_MISALIGNED
+    address -= reinterpret_cast<uintptr_t>(address) % alignof(Pack) / sizeof(T);
+#endif
+    return address;
+  }
+
+  static DEVICE Pack load(const T* from) { return *reinterpret_cast<const Pack*>(at(from)); }
 
   DEVICE void store(T* to) const {
     if constexpr (kWords == 4) {
-      device::store16(to, words);
+      device::store16(at(to), words);
     } else {
-      *reinterpret_cast<Pack*>(to) = *this;
+      *reinterpret_cast<Pack*>(at(to)) = *this;
     }
   }
 

@@ -3,6 +3,8 @@
 
 #include "kernels-xpu/csrc/device.h"
 
+#define LLM_KERNELS_MISS_IF_MISALIGNED  // see portable/pack.h
+
 namespace llm_kernels::device {
 
 inline bool has_mfma(const Context&) { return kWarp == 64; }
