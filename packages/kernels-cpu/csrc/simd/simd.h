@@ -1,12 +1,14 @@
 // The vector layer that kernels are written against. The build defines LLM_KERNELS_ISA as the
 // namespace of the instruction set being compiled, and LLM_KERNELS_ISA_HEADER as its primitives:
 //
-//   F32, I32, U32, U16, U8   vectors of kLanes, with the compiler's operators; a cast keeps the
-//   bits multiply_add(a, b, c)    fused where the processor can; nothing else ever is min(a, b),
-//   max(a, b)     b where either is NaN extend, to_u16, to_u8    change the width of values that
-//   fit from_f16, to_f16         round to nearest even swap_pairs(v)            exchanges lanes 2i
-//   and 2i + 1 transpose(vectors)       of kLanes vectors, in place sum_each(vectors)        lane i
-//   is the sum of vector i
+//   F32, I32, U32, U16, U8   vectors of kLanes, with the compiler's operators; casts keep the bits
+//   multiply_add(a, b, c)    fused where the processor can; nothing else ever is
+//   min(a, b), max(a, b)     b where either is NaN
+//   extend, to_u16, to_u8    change the width of values that fit
+//   from_f16, to_f16         round to nearest even
+//   swap_pairs(v)            exchanges lanes 2i and 2i + 1
+//   transpose(vectors)       of kLanes vectors, in place
+//   sum_each(vectors)        lane i is the sum of vector i
 #pragma once
 
 #include LLM_KERNELS_ISA_HEADER
