@@ -27,7 +27,7 @@ struct LoraSlice {
   int64_t adapter_stride, row_stride;
   Matrix low_rank;  // [tokens, rank] of `low_rank_type`
   Matrix full;      // [tokens, width] of `type`: shrink's input, or expand's columns of the output
-  int64_t width;    // may be 0, except in an expand's only slice
+  int64_t width;    // may be 0 in a shrink
   int32_t rank;
 };
 

@@ -2,7 +2,8 @@
 //
 // A kernel is a copyable struct with kThreads (the most a block may have), a Shared type and
 // operator()(Shared&). Blocks have a multiple of kAnyWarp threads. A kernel assumes no warp width,
-// and every lane of a warp reaches its shuffles and votes.
+// and every lane of a warp reaches its shuffles and votes. Lanes with no work may return ahead of
+// a wait or of keep_load_order().
 #pragma once
 
 #include <cmath>
@@ -17,7 +18,8 @@ namespace llm_kernels {
 constexpr int kAnyWarp = 64;  // a multiple of every device's warp width
 
 struct Kernel {
-  static constexpr int kResidentBlocks = 0;  // if not 0, registers must allow this many a core
+  // If not 0, CUDA limits the registers so that a core holds this many blocks.
+  static constexpr int kResidentBlocks = 0;
   struct Shared {};
 };
 
