@@ -115,7 +115,7 @@ void launch_expand(const ExpandArgs& args, Pairing pairing, Context& context) {
     device::launch(Chosen{{}, args, pairing, pieces, Divisor(pieces.total()), team_log},
                    ceil_div(args.rows.tokens, tokens) * pieces.total(), Chosen::kThreads, context);
   };
-  // Two columns a team were never 6% behind one or four, up to the sizes that tiles take over.
+  // Two columns a team are within 6% of one or four, up to the sizes that tiles take over.
   args.rows.tokens <= kDecodeTokens ? run(Int<1>{}, Int<2>{}) : run(Int<4>{}, Int<4>{});
 }
 

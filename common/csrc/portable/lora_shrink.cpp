@@ -118,7 +118,7 @@ void launch_portable(const ShrinkArgs& args, Pairing pairing, Context& context) 
     };
     const int64_t outputs = args.rows.tokens * top_rank(args) * args.slice_count;
     const int cores = device::traits(context).cores;
-    // More ranks a block save reading the input again, but were slower while cores stood idle.
+    // More ranks a block save reading the input again, but are slower while cores stand idle.
     if (outputs <= cores) return run(Int<1>{}, Int<1>{}, Int<2>{});
     if (outputs <= 64 * cores) return run(Int<1>{}, Int<2>{}, Int<2>{});
     run(Int<4>{}, Int<8>{}, Int<1>{});

@@ -42,7 +42,7 @@ DEVICE Pack<T, 8> load_eight(const From* from, int count) {
 // fragments in a permuted order, such that a lane's weights and its outputs are each 16 adjacent
 // bytes, and move straight between global memory and registers. Only the low-rank rows, which all
 // warps need, pass through shared memory. Registers hold kChunks chunks of the weights; a higher
-// rank loads them in turn. Copying the whole tile into shared memory first was 1 to 10% slower.
+// rank loads them in turn. Copying the whole tile into shared memory first is 1 to 10% slower.
 template <class T, int kWarps, int kGroups, int kChunks, int kAhead, bool kLines, bool kAligned>
 struct TileExpand : Kernel {
   static constexpr int kThreads = kWarps * device::kWarp;

@@ -11,8 +11,8 @@ constexpr int kUnit = 32;  // columns that a 16-byte load by each lane covers
 // segments.
 constexpr double kOneWave = 1.1;
 
-// The same for clusters of four or more, which leave gaps: on an H200, 0.81 ran at once and 0.97
-// did not.
+// The same for clusters of four or more, which leave gaps: on an H200, 0.81 runs at once and 0.97
+// does not.
 constexpr double kOneClusteredWave = 0.85;
 
 // On an H200 the portable kernel takes 1.2 to 3.2 us up to here, and a tile 2.0 to 3.5.
