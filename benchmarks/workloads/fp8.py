@@ -15,10 +15,6 @@ def codes(scaled: Tensor) -> Tensor:
     return scaled.clamp(-FP8_MAX, FP8_MAX).to(float8_e4m3fn)
 
 
-def row_scales(x: Tensor) -> Tensor:
-    return (x.abs().amax(-1, keepdim=True).float() / FP8_MAX).clamp(min=1 / (FP8_MAX * 512))
-
-
 def _static(x: Tensor, scale: Tensor) -> Tensor:
     return codes(x.float() * (1 / scale))
 
@@ -29,7 +25,7 @@ def _per_tensor(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _per_token(x: Tensor) -> tuple[Tensor, Tensor]:
-    scale = row_scales(x)
+    scale = (x.abs().amax(-1, keepdim=True).float() / FP8_MAX).clamp(min=1 / (FP8_MAX * 512))
     return codes(x.float() / scale), scale
 
 

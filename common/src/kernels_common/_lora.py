@@ -209,9 +209,9 @@ def _add(
         offset += up.shape[-2]
 
 
-def _both(
+def _define_both(
     step: str, options: str, check: Callable[..., None], reference: Callable[..., None]
-) -> tuple[Op, Op]:
+) -> None:
     """Define the bgmv and the sgmv op of a step."""
 
     def unsegmented(function: Callable[..., None]) -> Callable[..., None]:
@@ -221,26 +221,24 @@ def _both(
         return call
 
     tensors = "Tensor input, Tensor weights, Tensor(a!) out"
-    return (
-        Op(
-            f"bgmv_{step}",
-            f"{tensors}, Tensor indices, {options}",
-            check=unsegmented(check),
-            check_indices=unsegmented(_check_indices),
-            reference=unsegmented(reference),
-        ),
-        Op(
-            f"sgmv_{step}",
-            f"{tensors}, Tensor seq_lens, Tensor indices, {options}",
-            check=check,
-            check_indices=_check_indices,
-            reference=reference,
-        ),
+    Op(
+        f"bgmv_{step}",
+        f"{tensors}, Tensor indices, {options}",
+        check=unsegmented(check),
+        check_indices=unsegmented(_check_indices),
+        reference=unsegmented(reference),
+    )
+    Op(
+        f"sgmv_{step}",
+        f"{tensors}, Tensor seq_lens, Tensor indices, {options}",
+        check=check,
+        check_indices=_check_indices,
+        reference=reference,
     )
 
 
-(*_both("shrink", "float scale", _check_shrink, _shrink),)
-(*_both("expand", "int offset, bool accumulate", _check_expand, _expand),)
+_define_both("shrink", "float scale", _check_shrink, _shrink)
+_define_both("expand", "int offset, bool accumulate", _check_expand, _expand)
 Op(
     "add_lora",
     "Tensor(a!) out, Tensor input, Tensor[] a, Tensor[] b, Tensor indices, "

@@ -9,13 +9,9 @@ from .._backends import SERVING, explain
 DEVICE_HELP = "such as cpu or cuda:1 (default: an accelerator, if any)"
 
 
-def served_types() -> list[str]:
-    """The device types that have a backend, accelerators first."""
-    return sorted(SERVING, key=lambda device_type: device_type == "cpu")
-
-
 def choose_device(name: str | None) -> torch.device:
-    device = torch.device(name or next(iter(served_types()), "cpu"))
+    accelerators = (device_type for device_type in SERVING if device_type != "cpu")
+    device = torch.device(name or next(accelerators, "cpu"))
     if device.type not in SERVING:
         raise RuntimeError(f"no backend serves {device}.\n{explain(device.type)}")
     if device.index is not None:
