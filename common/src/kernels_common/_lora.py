@@ -12,7 +12,7 @@ from torch import Tensor
 from ._checks import FLOATS, INDICES, INT32_MAX, Arg, expect_finite, expect_range, holds, refuse
 from ._op import Op
 
-_MAX_RANK = 512
+MAX_RANK = 512
 
 
 def _check_weights(weights: Arg, *, shrink: bool) -> tuple[int, int]:
@@ -23,8 +23,8 @@ def _check_weights(weights: Arg, *, shrink: bool) -> tuple[int, int]:
         matrix = "rank, hidden" if shrink else "width, rank"
         weights.refuse_shape(f"have shape [adapters, {matrix}] or [adapters, 1, {matrix}]")
     rank, width = (shape[-2], shape[-1]) if shrink else (shape[-1], shape[-2])
-    if not holds((rank >= 1) & (rank <= _MAX_RANK)):
-        weights.refuse_shape(f"have a rank from 1 to {_MAX_RANK}")
+    if not holds((rank >= 1) & (rank <= MAX_RANK)):
+        weights.refuse_shape(f"have a rank from 1 to {MAX_RANK}")
     weights.expect_rows()
     return rank, width
 

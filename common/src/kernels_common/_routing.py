@@ -13,7 +13,7 @@ from .moe import _MAX_EXPERTS
 # The values of an op's `scoring` argument, by their public names.
 SCORINGS = {"softmax": 0, "sigmoid": 1, "none": 2}
 
-_MAX_GROUPS = 32
+MAX_GROUPS = 32
 
 
 def _check_choice(weights: Arg, ids: Arg, logits: Arg, bias: Arg | None) -> None:
@@ -69,7 +69,7 @@ def check_grouped(weights: Arg, ids: Arg, logits: Arg, *options: Any) -> None:
     _check_choice(weights, ids, logits, bias)
     op, experts = logits.op, logits.shape[1]
     expect_range(op, "scoring", scoring, 0, len(SCORINGS) - 1)
-    expect_range(op, "num_groups", groups, 1, _MAX_GROUPS)
+    expect_range(op, "num_groups", groups, 1, MAX_GROUPS)
     least = 2 if bias and groups > 1 else 1
     if not holds((experts % groups == 0) & (experts // groups >= least)):
         logits.refuse_shape(f"split into num_groups ({groups}) equal groups of {least} or more")

@@ -9,12 +9,14 @@ import torch
 
 from kernels_common import Op
 
+from ._graphs import is_capturing
 from ._schema import LIBRARY, device_of
 
 
 def define_twin(op: Op) -> Any:
     def kernel(*args: Any) -> None:
-        if not _is_capturing(device_of(args)):
+        # Reading a value needs a sync, which would spoil a graph capture.
+        if not is_capturing(device_of(args)):
             op.check_indices(*args)
         op.overload(*args)
 
@@ -25,9 +27,3 @@ def define_twin(op: Op) -> Any:
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"llm_kernels::{name}", op.overload, lib=LIBRARY)
     return getattr(torch.ops.llm_kernels, name).default
-
-
-def _is_capturing(device: torch.device) -> bool:
-    """Reading a value needs a sync, which would spoil a graph capture."""
-    probe = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
-    return probe is not None and bool(probe())

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._projections import is_plain
+from kernels_common._lora import MAX_RANK
 
-_MAX_RANK = 512  # add_lora's
+from ._projections import is_plain
 
 
 class Bank(NamedTuple):
@@ -53,8 +53,8 @@ def pairs_of(layer: Any, position: int) -> tuple[list[Pair], dict[str, str]]:
             refused[name] = "it has a bias"
         elif dropout.training and not isinstance(dropout, nn.Identity):
             refused[name] = "its dropout is in training mode"
-        elif layer.r[name] > _MAX_RANK:
-            refused[name] = f"its rank is above {_MAX_RANK}"
+        elif layer.r[name] > MAX_RANK:
+            refused[name] = f"its rank is above {MAX_RANK}"
         else:
             a, b = down._parameters["weight"], up._parameters["weight"]
             pairs.append(Pair(name, position, a, b, layer.scaling[name]))

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, is_autocast_enabled, is_grad_enabled, nn
 from torch.compiler import is_compiling
 
+from kernels_common._checks import FLOATS
+
 from .. import gelu_and_mul, rms_norm, rotary_embedding, silu_and_mul
 from ._projections import DOWN, GATE_UP, OUTPUT, QKV, Group, project
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _ROTARY = "apply_rotary_pos_emb"
 _TABLE = "_llm_kernels_table"
 # By the name of the activation's class.
@@ -31,7 +32,7 @@ def _is_inference(x: Tensor) -> bool:
     """Our ops have no gradients and no autocast rules, and a compiler does its own fusing."""
     if is_compiling() or is_grad_enabled():
         return False
-    return x.dtype in _FLOATS and not is_autocast_enabled(x.device.type)
+    return x.dtype in FLOATS and not is_autocast_enabled(x.device.type)
 
 
 def _norm(module: Any, hidden_states: Tensor) -> Any:

@@ -16,6 +16,7 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from .._graphs import is_capturing
 from .._ops import add_lora
 from ._banks import Bank, Banks, Pair, pairs_of, unstack
 from ._modules import replacement_of
@@ -151,8 +152,7 @@ class _Context:
         self._recent[key] = indices
         if len(self._recent) > _REMEMBERED_BATCHES:
             del self._recent[next(iter(self._recent))]
-        is_capturing = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
-        if is_capturing and is_capturing():
+        if is_capturing(device):
             self._captured[key] = indices  # the graph will go on reading it
         return indices
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, float32
 
-from kernels_common._routing import _MAX_GROUPS
+from kernels_common._routing import MAX_GROUPS
 from kernels_common.moe import _MAX_EXPERTS
 
 from ..._backends import SERVING
@@ -145,7 +145,7 @@ def grouped_topk(
     scoring_func: int = 0,
     is_padding: Tensor | None = None,
 ) -> Any:
-    if not (_is_logits(scores) and num_expert_group <= min(_MAX_GROUPS, scores.shape[1] // 2)):
+    if not (_is_logits(scores) and num_expert_group <= min(MAX_GROUPS, scores.shape[1] // 2)):
         return NotImplemented
     options = renormalize, routed_scaling_factor, bias, scoring_func, is_padding
     return ops.grouped_topk(scores, num_expert_group, topk_group, topk, *options)
