@@ -14,7 +14,7 @@ class Backend:
     """What a backend publishes under the entry-point group `llm_kernels.backends`.
 
     Attributes:
-        name: What `LLM_KERNELS_BACKEND` calls it.
+        name: That of its entry point, by which `LLM_KERNELS_BACKEND` chooses it.
         device_type: The type of torch device that it serves, such as "cuda".
         spec_version: The `SPEC_VERSION` that it was written for, as a literal.
         probe: Returns None if it is usable, else why not and what to do. Starts no device.

@@ -25,7 +25,7 @@ def moe_align_block_size(
         num_experts: Up to 4,096.
         block_size: Indices in a block.
         expert_map: `[num_experts]`, applied to the ids first. Experts mapped to -1 are dropped.
-        out: Where to write the results. `sorted_ids` needs room for the worst case, which is
+        out: Where to write the results. The first two need room for the worst case, which is
             `m + (n - m) // block_size` blocks with `m = min(n, num_experts)`.
 
     Returns:
@@ -73,8 +73,8 @@ def moe_sum(
         input: `[tokens, k, hidden]`, with any strides.
         scale: Multiplies the sum.
         topk_ids: `[tokens, k]`. A slot with a negative id is not read.
-        expert_map: `[experts]`; needs `topk_ids`. Nor is a slot whose id lies past the map, or is
-            mapped below 0.
+        expert_map: `[experts]`; needs `topk_ids`. A slot whose id lies past the map, or is mapped
+            below 0, is not read either.
         out: Where to write the sum.
 
     >>> slots = torch.tensor([[[1.0], [2.0], [float("nan")]]])
