@@ -150,6 +150,13 @@ def test_a_sum_that_is_not_positive_is_not_renormalised(rig):
     assert weights.tolist() == [[-2, -4], [2, -2]]
 
 
+@pytest.mark.parametrize("experts", [4, 64])
+def test_a_sum_with_no_finite_reciprocal_is_renormalised(rig, experts):
+    scores = rig.tensor([[3 * 2.0**-140, 2.0**-140] + [0] * (experts - 2)])
+    weights, _ = rig.run_exact(grouped_call(rig, scores, 2, 2, 1, renormalize=True))
+    assert weights.tolist() == [[0.75, 0.25]]
+
+
 @pytest.mark.parametrize("tokens", [0, 3])
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
 def test_keeping_every_group_is_plain_topk(rig, tokens, scoring):

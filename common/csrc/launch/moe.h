@@ -15,7 +15,7 @@ enum class Scoring : int32_t {
 };
 
 // p = scoring(soft_cap * tanh(logits / soft_cap) + logit_bias). Experts are ranked by p + bias, a
-// NaN ranking as -inf. Renormalising multiplies by 1 / (sum of the chosen p) where that sum is
+// NaN ranking as -inf. Renormalising divides by the sum of the chosen p where that sum is
 // positive; the weights are then multiplied by `scale`.
 //
 // Experts form `groups` equal runs, and only those in the best `kept_groups` can be chosen; there

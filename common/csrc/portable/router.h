@@ -77,20 +77,20 @@ class Router {
     const uint16_t* chosen = row.selection.chosen;
     const int member = group_.member(), expert = chosen[least(member, args_.k - 1)];
     const float weight = row.weights[expert];
-    float factor = 1;
+    float divisor = 1;
     if (args_.renormalize) {
       float total = member < args_.k ? weight : 0;
 #pragma unroll 1
       for (int slot = member + kLanes; slot < args_.k; slot += kLanes)
         total += row.weights[chosen[slot]];
       total = group_.sum(total);
-      if (total > 0) factor = 1 / total;
+      if (total > 0) divisor = total;  // a tiny sum has no finite reciprocal
     }
     int32_t padding = 0;
     if (const auto [flags, stride] = args_.is_padding; flags && flags[token_ * stride])
       padding = -1;
     const auto put = [&](const Outputs& to, int32_t id, float value) {
-      *to.weight = value * factor * args_.scale;
+      *to.weight = (args_.renormalize ? value / divisor : value) * args_.scale;
       to.id[0] = id | padding;
       if (args_.ids.wide) to.id[1] = padding;
       if (args_.source_rows.data) *to.source_row = to.source;

@@ -129,7 +129,7 @@ def _grouped(
     chosen = scores.gather(1, best)
     if renormalize:
         total = chosen.sum(1, keepdim=True)
-        chosen *= torch.where(total > 0, total.reciprocal(), 1.0)
+        chosen /= torch.where(total > 0, total, 1.0)
     weights.copy_(chosen if scale == 1 else chosen.mul_(scale))
     signed(ids).copy_(best if is_padding is None else best.masked_fill(is_padding[:, None], -1))
 
