@@ -64,7 +64,6 @@ bool wide_heads(Float type, const Heads& heads) {
 }  // namespace
 
 void launch(const RotaryArgs& args, Context& context) {
-  if (args.cache_rows == 0) return;
   const bool wide = wide_heads(args.type, args.query) && wide_heads(args.type, args.key) &&
                     args.pairs * size_of(args.type) % 16 == 0 &&
                     wide_rows(args.cache_type, args.cache, args.pairs);
