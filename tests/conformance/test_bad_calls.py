@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import llm_kernels as K
 from kernels_common import OPS
-from kernels_common.moe import aligned_size
+from kernels_common._moe import aligned_size
 
 from .bad_calls import BAD
 from .good_calls import GOOD, TOKENS, t

@@ -4,7 +4,7 @@ Importing this package defines every op in the `llm_kernels` namespace of torch'
 what tracing needs. Backends add the implementations.
 """
 
-from . import _activation, _awq, _fp8, _fusions, _lora, _norm, _rotary, _routing, moe  # noqa: F401
+from . import _activation, _awq, _fp8, _fusions, _lora, _moe, _norm, _rotary, _routing  # noqa: F401
 from ._backend import SPEC_VERSION, Backend
 from ._op import OPS, Fusion, Op
 

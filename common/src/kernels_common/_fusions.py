@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _activation, _fp8, _norm, _routing, moe
+from . import _activation, _fp8, _moe, _norm, _routing
 from ._checks import Arg
 from ._op import Fusion, Run
 
@@ -40,7 +40,7 @@ def _silu_fp8(run: Run, out: Tensor, scales: Tensor, input: Tensor, *options: An
 def _check_route(weights: Arg, ids: Arg, *args: Any) -> None:
     sorted_ids, block_experts, padded_count, logits, *options, block_size, expert_map = args
     _routing.check_grouped(weights, ids, logits, *options, None)
-    moe._check_align(
+    _moe.check_align(
         sorted_ids, block_experts, padded_count, ids, logits.shape[1], block_size, expert_map, False
     )
 
@@ -54,7 +54,7 @@ def _check_route_indices(*args: Any) -> None:
 def _route(run: Run, weights: Tensor, ids: Tensor, *args: Any) -> None:
     lists, (logits, *options, block_size, expert_map) = args[:3], args[3:]
     run(_routing.GROUPED_TOPK, weights, ids, logits, *options)
-    run(moe._ALIGN_OP, *lists, ids, logits.shape[1], block_size, expert_map)
+    run(_moe.ALIGN_OP, *lists, ids, logits.shape[1], block_size, expert_map)
 
 
 Fusion(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ._checks import EXPERT_IDS, FLOATS, INT32_MAX, Arg, expect_finite, expect_range, holds, signed
+from ._moe import MAX_EXPERTS
 from ._op import Op
-from .moe import _MAX_EXPERTS
 
 # The values of an op's `scoring` argument, by their public names.
 SCORINGS = {"softmax": 0, "sigmoid": 1, "none": 2}
@@ -20,7 +20,7 @@ def _check_choice(weights: Arg, ids: Arg, logits: Arg, bias: Arg | None) -> None
     logits.expect_dtype(*FLOATS)
     logits.expect_dims(2, 2, "[tokens, experts]")
     tokens, experts = logits.shape
-    logits.expect_count(experts, 1, _MAX_EXPERTS, "experts")
+    logits.expect_count(experts, 1, MAX_EXPERTS, "experts")
     logits.expect_rows()
     weights.expect_dtype(torch.float32)
     weights.expect_dims(2, 2, "[tokens, k]")

@@ -5,9 +5,10 @@ import itertools
 import torch
 
 from kernels_ascend._registration import run
-from kernels_common.moe import aligned_size
+from kernels_common._moe import aligned_size
 
-FLOATS = FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
+BF16, FP32 = torch.bfloat16, torch.float32
+FLOATS = torch.float16, BF16, FP32
 INT32, INT64 = torch.int32, torch.int64
 
 # Hidden and feed-forward widths of Qwen2.5-0.5B and -7B, Llama-3-8B and -70B, and DeepSeek-V3.

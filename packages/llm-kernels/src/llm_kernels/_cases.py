@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, float32, int32
 
 from kernels_common import OPS, Op
+from kernels_common._moe import aligned_size
 from kernels_common._routing import SCORINGS
-from kernels_common.moe import aligned_size
 
 from ._fp8 import codes_dtype
 

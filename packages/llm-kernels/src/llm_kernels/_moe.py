@@ -2,7 +2,7 @@
 
 from torch import Tensor, int32
 
-from kernels_common.moe import aligned_size
+from kernels_common._moe import aligned_size
 
 from . import _ops
 from ._errors import refuse_shape

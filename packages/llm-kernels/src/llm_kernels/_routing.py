@@ -4,8 +4,8 @@ from typing import Literal
 
 from torch import Tensor, float32, int32
 
+from kernels_common._moe import aligned_size_for
 from kernels_common._routing import SCORINGS
-from kernels_common.moe import _aligned_size
 
 from . import _ops
 from ._errors import refuse, refuse_shape
@@ -159,7 +159,7 @@ def moe_route(
     code = _scoring_code("moe_route", scoring)
     if out is None:
         weights, ids = choice_outputs("moe_route", logits, k, None)
-        size = _aligned_size("moe_route", "ids", ids.numel(), logits.shape[1], block_size)
+        size = aligned_size_for("moe_route", "ids", ids.numel(), logits.shape[1], block_size)
         sorted_ids, block_experts = ids.new_empty(size), ids.new_empty(size // block_size)
         padded_count = ids.new_empty(1)
     else:

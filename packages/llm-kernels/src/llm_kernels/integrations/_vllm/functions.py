@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, float32
 
+from kernels_common._moe import MAX_EXPERTS
 from kernels_common._routing import MAX_GROUPS
-from kernels_common.moe import _MAX_EXPERTS
 
 from ..._backends import SERVING
 from ...compat import vllm as ops
@@ -152,7 +152,7 @@ def grouped_topk(
 
 
 def _is_logits(logits: Tensor) -> bool:
-    return is_data(logits) and logits.dim() == 2 and logits.shape[1] <= _MAX_EXPERTS
+    return is_data(logits) and logits.dim() == 2 and logits.shape[1] <= MAX_EXPERTS
 
 
 def moe_align_block_size(
@@ -168,7 +168,7 @@ def moe_align_block_size(
     if not (
         topk_ids.device.type in SERVING
         and topk_ids.dim() in (1, 2)
-        and num_experts <= _MAX_EXPERTS
+        and num_experts <= MAX_EXPERTS
         and (expert_map is None or expert_map.shape[0] == num_experts)
         and scatter_idx is None
     ):

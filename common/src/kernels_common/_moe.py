@@ -19,10 +19,8 @@ from ._checks import (
 )
 from ._op import Op
 
-__all__ = ["aligned_size"]
-
 _ALIGN = "moe_align_block_size"
-_MAX_EXPERTS = 4096
+MAX_EXPERTS = 4096
 
 
 def aligned_size(n: int, buckets: int, block_size: int) -> int:
@@ -31,13 +29,13 @@ def aligned_size(n: int, buckets: int, block_size: int) -> int:
     `n` may be symbolic. Raises RuntimeError as `moe_align_block_size` does if there is no bucket,
     `block_size` is out of range or the result is past int32, so that nothing is allocated in vain.
     """
-    return _aligned_size(_ALIGN, "topk_ids", n, buckets, block_size)
+    return aligned_size_for(_ALIGN, "topk_ids", n, buckets, block_size)
 
 
-def _aligned_size(op: str, name: str, n: int, buckets: int, block_size: int) -> int:
+def aligned_size_for(op: str, name: str, n: int, buckets: int, block_size: int) -> int:
     if not (buckets >= 1 and 1 <= block_size <= INT32_MAX):
         if buckets < 1:
-            expect_range(op, "num_experts", buckets, 1, _MAX_EXPERTS)
+            expect_range(op, "num_experts", buckets, 1, MAX_EXPERTS)
         expect_range(op, "block_size", block_size, 1, INT32_MAX)
     # A bucket's first id opens a block, and after that it takes `block_size` ids to open another.
     used = min(n, buckets) if type(n) is int else torch.sym_min(n, buckets)
@@ -55,7 +53,7 @@ def _check_list(output: Arg, least: int) -> None:
     output.expect_rows()
 
 
-def _check_align(
+def check_align(
     sorted_ids: Arg,
     block_experts: Arg,
     padded_count: Arg,
@@ -68,8 +66,8 @@ def _check_align(
     topk_ids.expect_dtype(*EXPERT_IDS)
     topk_ids.expect_dims(1, 2, "[tokens, k] or [tokens]")
     op, n = topk_ids.op, topk_ids.tensor.numel()
-    expect_range(op, "num_experts", num_experts, 1, _MAX_EXPERTS)
-    slots = _aligned_size(op, topk_ids.name, n, num_experts + int(keep_unrouted), block_size)
+    expect_range(op, "num_experts", num_experts, 1, MAX_EXPERTS)
+    slots = aligned_size_for(op, topk_ids.name, n, num_experts + int(keep_unrouted), block_size)
     _check_list(sorted_ids, slots)
     _check_list(block_experts, slots // block_size)
     padded_count.expect_dtype(torch.int32)
@@ -136,7 +134,7 @@ def _check_sum(
     input.expect_dtype(*FLOATS)
     input.expect_dims(3, 3, "[tokens, k, hidden]")
     tokens, k, hidden = input.shape
-    input.expect_count(k, 0, _MAX_EXPERTS, "slots")
+    input.expect_count(k, 0, MAX_EXPERTS, "slots")
     out.expect_dtype_of(input)
     out.expect_matrix(tokens, hidden)
     if topk_ids:
@@ -170,12 +168,12 @@ def _sum(
     out.copy_(total if scale == 1 else total.mul_(scale))
 
 
-_ALIGN_OP = Op(
+ALIGN_OP = Op(
     _ALIGN,
     "Tensor(a!) sorted_ids, Tensor(b!) block_experts, Tensor(c!) padded_count, "
     "Tensor topk_ids, int num_experts, int block_size, Tensor? expert_map, "
     "bool keep_unrouted=False",
-    check=_check_align,
+    check=check_align,
     check_indices=_check_align_indices,
     reference=_align,
 )
