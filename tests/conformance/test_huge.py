@@ -24,11 +24,14 @@ BF16 = torch.bfloat16
 ROWS, COLUMNS = 131_073, 16_384  # the last row starts at element 2^31
 # The first row, those on both sides of byte 2^31 in a 16-bit type, and the last two.
 PROBES = [0, ROWS // 2 - 1, ROWS // 2, ROWS - 2, ROWS - 1]
+# Bytes that a stretched tensor spans. In a 4-byte type the last ninth of it is past element 2^31,
+# so a tile of several rows starts there too. In a 2-byte type that part is past element 2^32.
+REACH = 2**33 + 2**30
 
 
 @pytest.fixture(scope="module")
 def memory(device):
-    return torch.empty(2**33 + 2**26, dtype=torch.uint8, device=device)
+    return torch.empty(REACH + 2**26, dtype=torch.uint8, device=device)
 
 
 def carve(memory, *tensors):
@@ -55,7 +58,7 @@ def read_rows(rig, tensor):
 
 @each_sample
 def test_strides_that_reach_past_2_to_the_31(rig, memory, name):
-    """One dimension of one tensor at a time is stretched until its last index lies that far."""
+    """One dimension of one tensor at a time is stretched until it spans REACH."""
     for tokens in (2, 40, 1100):
         call = sample(rig, name, tokens)
         want = rig.reference(call)
@@ -66,8 +69,7 @@ def test_strides_that_reach_past_2_to_the_31(rig, memory, name):
                     continue
                 rig.note(call, f"dimension {dim} of tensor argument {position} is stretched")
                 strides = DENSE.strides(shape, size)
-                reach = 2**30 if size == 8 else 2**31  # 8 GiB at the most
-                strides[dim] = math.ceil(reach / (shape[dim] - 1) / 16) * 16
+                strides[dim] = math.ceil(REACH / size / (shape[dim] - 1) / 16) * 16
                 tensors = call.tensors(rig.device)
                 tensors[position] = view_in(memory, arg, strides)
                 assert_agree(call(tensors), want)
