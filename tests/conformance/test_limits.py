@@ -134,6 +134,10 @@ LIMITS = {
         (GROUPED, lambda op, n: routing(4 * n, num_groups=4, bias=t(float32, 4 * n)), [(2, 1)],
          r"logits must split into num_groups \(4\) equal groups of 2 or more"),
     ],
+    "`kept_groups`": [
+        (GROUPED, lambda op, n: routing(8, num_groups=4, kept_groups=n), [(1, 0), (4, 5)],
+         "kept_groups must be from 1 to 4"),
+    ],
     "`eps`": [
         (NORMS, scalar("eps"), [(0.0, below(0)), FINITE], "eps must be finite and not negative"),
         (PER_GROUP, scalar("eps"), [(1e-30, below(1e-30)), FINITE],
