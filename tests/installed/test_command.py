@@ -82,6 +82,13 @@ def test_bench_times_the_chosen_ops(host_with):
     assert "All 3 results agree with the reference." in done.stdout
 
 
+def test_bench_takes_a_function_for_all_its_modes(host_with):
+    done = host_with("right").command("bench", "--op", "scaled_fp8_quant", "--device", "cpu")
+    assert done.returncode == 0, done.stderr
+    modes = {"fp8_quant_static", "fp8_quant_per_tensor", "fp8_quant_per_token"}
+    assert set(done.stderr.split()[1::2]) == modes
+
+
 def test_bench_fails_on_a_wrong_result(host_with):
     done = host_with("alpha").command("bench", "--op", "topk_softmax")
     assert done.returncode == 1

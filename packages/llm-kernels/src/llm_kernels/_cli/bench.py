@@ -33,13 +33,14 @@ class _Times:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names = list(dict.fromkeys([*OPS, *(op.public_name for op in OPS.values())]))
     parser.add_argument("--device", help=DEVICE_HELP)
     parser.add_argument(
         "--op",
         action="append",
-        choices=list(OPS),
+        choices=names,
         metavar="OP",
-        help=f"run only this op; may be repeated. One of: {', '.join(OPS)}",
+        help=f"run only this op; may be repeated. One of: {', '.join(names)}",
     )
 
 
@@ -50,7 +51,8 @@ def run(options: argparse.Namespace) -> int:
         print(f"llm-kernels bench: {error}", file=sys.stderr)
         return 1
     token_counts = (1, 32, 512) if device.type == "cpu" else (1, 32, 512, 8192)
-    chosen = [case for case in cases(token_counts) if case.op.name in (options.op or OPS)]
+    wanted = set(options.op or OPS)
+    chosen = [case for case in cases(token_counts) if wanted & {case.op.name, case.op.public_name}]
     results = _measure_all(chosen, device)
     _print(chosen, results, device)
     return 1 if any(isinstance(result, str) for result in results) else 0
