@@ -3,7 +3,6 @@
 Arguments after `--` go to pytest, or to the benchmark that the session runs.
 """
 
-import argparse
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +13,8 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from devtools import ascend, cuda, release, rocm, wheels, xpu
-from devtools.environment import Environment, for_device, managed, requirements
+from devtools import ascend, cuda, release, rocm, sanitizers, wheels, xpu
+from devtools.environment import Environment, for_device, managed, option_parser, requirements
 
 nox.options.sessions = ["test"]
 nox.options.default_venv_backend = "none"
@@ -69,6 +68,12 @@ def test_cpu(session: nox.Session) -> None:
     _test_on_cpu(session, BACKEND_TESTS)
 
 
+@nox.session(name="sanitize-cpu")
+def sanitize_cpu(session: nox.Session) -> None:
+    """Run the conformance suite and a long property run under AddressSanitizer and UBSan."""
+    sanitizers.test_cpu(managed(session, "build", "test"))
+
+
 @nox.session(name="test-cuda")
 def test_cuda(session: nox.Session) -> None:
     """Run the conformance suite on an NVIDIA GPU. `-- --wheels DIR` tests built wheels."""
@@ -111,7 +116,7 @@ def test_xpu(session: nox.Session) -> None:
 @nox.session(name="test-portable")
 def test_portable(session: nox.Session) -> None:
     """Run the conformance suite on the GPU kernels with no GPU. `-- --width N` picks the warp."""
-    parser = argparse.ArgumentParser(prog="nox --", add_help=False, allow_abbrev=False)
+    parser = option_parser()
     parser.add_argument("--width", type=int, choices=(16, 32, 64), action="append")
     options, arguments = parser.parse_known_args(session.posargs)
     environment = managed(session, "build", "test", "parallel")
@@ -217,8 +222,7 @@ def lint(session: nox.Session) -> None:
 def build(session: nox.Session) -> None:
     """Write every wheel that this machine's toolchains allow into dist/."""
     environment = managed(session, "build")
-    anywhere = (*wheels.CORE, "kernels", "kernels-cpu", "kernels-ascend")
-    built = [wheels.build(environment, name) for name in anywhere]
+    built = [wheels.build(environment, name) for name in wheels.ANYWHERE]
     if nvcc := cuda.find_nvcc():
         built.append(cuda.build(environment, nvcc))
     else:
@@ -294,7 +298,7 @@ def _test_on_cpu(session: nox.Session, paths: tuple[str, ...]) -> None:
 
 def _with_cuda_backend(session: nox.Session, group: str) -> tuple[Environment, list[str]]:
     """Installs the backend for this machine's GPU. Also returns the arguments but `--wheels`."""
-    parser = argparse.ArgumentParser(prog="nox --", add_help=False, allow_abbrev=False)
+    parser = option_parser()
     parser.add_argument("--wheels", type=Path)
     options, arguments = parser.parse_known_args(session.posargs)
     architectures = cuda.local_architectures()

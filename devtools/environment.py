@@ -4,6 +4,7 @@ Our wheels never go into it: they go into a private folder on PYTHONPATH. So one
 every session and is kept between runs, and so can an interpreter that is not ours to change.
 """
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -49,6 +50,11 @@ class Environment:
 
     def install_into(self, folder: Path, *arguments: str | Path) -> None:
         self.module("pip", "install", "--quiet", "--upgrade", "--target", folder, *arguments)
+
+
+def option_parser() -> argparse.ArgumentParser:
+    """For a session's own options among its arguments. `parse_known_args` leaves the rest."""
+    return argparse.ArgumentParser(prog="nox --", add_help=False, allow_abbrev=False)
 
 
 def requirements(*groups: str) -> list[str]:

@@ -1,12 +1,11 @@
 """Prepares the sessions that test built packages as a user gets them."""
 
-import argparse
 import shutil
 
 import nox
 
 from . import wheels
-from .environment import Environment, for_device, managed, requirements
+from .environment import Environment, for_device, managed, option_parser, requirements
 
 # What `torch.version` names in the build of torch that a backend needs. torch-npu plugs into any.
 _TORCH_BUILDS = {"cpu": "", "cuda": "cuda", "rocm": "hip", "xpu": "xpu", "ascend": "__version__"}
@@ -14,7 +13,7 @@ _TORCH_BUILDS = {"cpu": "", "cuda": "cuda", "rocm": "hip", "xpu": "xpu", "ascend
 
 def built_backend(session: nox.Session) -> tuple[Environment, str, list[str]]:
     """Installs a backend's wheels from dist/. Also returns its name and the other arguments."""
-    parser = argparse.ArgumentParser(prog="nox --", add_help=False, allow_abbrev=False)
+    parser = option_parser()
     parser.add_argument("backend", choices=_TORCH_BUILDS)
     options, arguments = parser.parse_known_args(session.posargs)
     name: str = options.backend
@@ -26,7 +25,7 @@ def built_backend(session: nox.Session) -> tuple[Environment, str, list[str]]:
 
 def test_installs(session: nox.Session) -> None:
     """Tests what is in dist/. `--built` builds nothing, and `--matrix` varies torch and Python."""
-    parser = argparse.ArgumentParser(prog="nox --", add_help=False, allow_abbrev=False)
+    parser = option_parser()
     parser.add_argument("--built", action="store_true")
     parser.add_argument("--matrix", nargs=2, metavar=("OLD_PYTHON", "NEW_PYTHON"))
     options, arguments = parser.parse_known_args(session.posargs)
@@ -51,9 +50,8 @@ def test_installs(session: nox.Session) -> None:
 
 def _build_without_vendors(environment: Environment) -> None:
     """Writes into dist/ the wheels and sdists that need no vendor's toolchain."""
-    packages = (*wheels.CORE, "kernels", "kernels-cpu", "kernels-ascend")
-    wheels.publish(environment, [wheels.build(environment, package) for package in packages])
-    for package in packages:
+    wheels.publish(environment, [wheels.build(environment, name) for name in wheels.ANYWHERE])
+    for package in wheels.ANYWHERE:
         offline = ("--no-isolation", "--skip-dependency-check")
         source = wheels.source_of(package)
         environment.module("build", "-q", "--sdist", *offline, "-o", wheels.DIST, source)

@@ -13,6 +13,8 @@ DIST = ROOT / "dist"
 
 # What every backend runs on. The short name `kernels` stays out, as transformers needs its own.
 CORE = ("kernels-common", "llm-kernels")
+# What builds with no vendor's toolchain.
+ANYWHERE = (*CORE, "kernels", "kernels-cpu", "kernels-ascend")
 
 
 def source_of(package: str) -> Path:
