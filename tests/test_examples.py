@@ -1,17 +1,17 @@
 """The examples in docstrings and in the docs run, and print what they show."""
 
 import doctest
-from pathlib import Path
 
 import pytest
 import torch
+from pages import PAGES, python_samples, scripts
 
 import llm_kernels
 from llm_kernels.compat import sglang, vllm
 
 PUBLIC = [getattr(llm_kernels, name) for name in llm_kernels.__all__ if name.islower()]
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# tests/models/test_smollm2.py runs the first, and tests/vllm_plugin/test_layers.py the second.
+SCRIPTS = {"transformers.md": 1, "vllm.md": 1}
 
 
 def run(text, name, names):
@@ -26,7 +26,11 @@ def test_docstring(item):
     assert failed == 0
 
 
-def test_docs():
-    results = [run(page.read_text().replace("```", ""), page.name, {}) for page in PAGES]
-    assert sum(result.attempted for result in results) > 0
-    assert sum(result.failed for result in results) == 0
+@pytest.mark.parametrize("page", [page for page in PAGES if python_samples(page)])
+def test_docs(page):
+    """A page's doctests share their names. Any other sample needs a test of its own."""
+    assert len(scripts(page)) <= SCRIPTS.get(page, 0)
+    doctests = [sample for sample in python_samples(page) if sample not in scripts(page)]
+    failed, attempted = run("\n".join(doctests), page, {})
+    assert attempted >= len(doctests)
+    assert failed == 0

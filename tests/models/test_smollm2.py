@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from pages import scripts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llm_kernels.integrations import accelerate
@@ -43,3 +44,22 @@ def test_fp32_tokens_are_equal_and_bf16_logits_as_close(device):
     assert calls["add_lora"] == 5 * model.config.num_hidden_layers
     acceleration.undo()
     assert_as_close(ours, logits(), exact)
+
+
+def test_the_sample_in_the_docs(device, tmp_path, monkeypatch, capsys):
+    if device.type != "cpu":
+        pytest.skip("the sample leaves the model on the CPU")
+    monkeypatch.chdir(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, use_kernels=False)
+    for name in ("sql", "poems"):
+        model = add_adapter(model, name, r=4, target_modules=["q_proj", "v_proj"])
+    model.save_pretrained("adapters")
+    batch = AutoTokenizer.from_pretrained(MODEL)(PROMPTS[1:] * 3, return_tensors="pt")
+
+    (script,) = scripts("transformers.md")
+    names = {"batch": {**batch, "max_new_tokens": 1}}
+    with OurCalls() as calls:
+        exec(script, names)
+    assert calls["add_lora"] == model.config.num_hidden_layers
+    assert "replaced" in capsys.readouterr().out.lower()
+    assert names["acceleration"].replaced == {}

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+import vllm
+from pages import scripts
+from vllm.config import CompilationConfig, CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
@@ -178,3 +181,21 @@ def test_layers_compile_into_one_graph():
         calls(fused_add_rms_norm=1, rotary_embedding=1, silu_and_mul=1, fp8_quant_per_token=1),
     ):
         torch.testing.assert_close(compiled(*args), expected)
+
+
+def test_the_sample_in_the_docs_keeps_our_layers_on_under_inductor(monkeypatch):
+    """The engine needs a GPU, so only its arguments are made."""
+    monkeypatch.setattr(vllm, "LLM", vllm.EngineArgs)
+    (script,) = scripts("vllm.md")
+    names = {"vllm": vllm, "model": "."}
+    exec(script, names)
+
+    def run(compilation, **expected):
+        compilation.mode, compilation.backend = CompilationMode.VLLM_COMPILE, "inductor"
+        with set_current_vllm_config(VllmConfig(compilation_config=compilation)):
+            layer = norm()
+        with calls(**expected):
+            layer(torch.randn(3, 48))
+
+    run(names["llm"].compilation_config, rms_norm=1)
+    run(CompilationConfig())

@@ -1,0 +1,16 @@
+"""The README and the docs, and the Python samples in them."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+
+
+def python_samples(name):
+    return re.findall(r"^ *```py\w*\n(.*?)^ *```", PAGES[name].read_text(), re.S | re.M)
+
+
+def scripts(name):
+    """The samples that are not doctests."""
+    return [sample for sample in python_samples(name) if not sample.lstrip().startswith(">>>")]
