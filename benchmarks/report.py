@@ -42,11 +42,15 @@ def tables(record: Record) -> str:
                     f"{result.chained[name]:.2f}" if name in result.chained else ""
                     for name in names
                 ),
-                f"{speed_up(result.chained):.2f}x" if len(result.chained) > 1 else "",
+                *(
+                    f"{speed_up(times):.2f}x" if len(times) > 1 else ""
+                    for times in (result.chained, result.separated)
+                ),
             ]
             for result in results
         ]
-        parts.append(_table([f"{op}: {WORKLOADS[op].fields}", *names, "Speed-up"], rows))
+        shape = f"{op}: {WORKLOADS[op].fields}"
+        parts.append(_table([shape, *names, "Speed-up", "Separated"], rows))
         parts += [
             f"Left out of {result.shape}: {peer}, {why}"
             for result in results
@@ -68,9 +72,9 @@ def plot(record: Record, path: Path) -> None:
     contested = _contested(_by_op(record))
     if not contested:
         return
-    columns = min(len(contested), 4)
+    columns = min(len(contested), 5)
     rows = -(-len(contested) // columns)
-    figure = Figure(figsize=(3 * columns, 2.1 * rows + 0.5), layout="constrained")
+    figure = Figure(figsize=(2.8 * columns, 1.8 * rows + 0.7), layout="constrained")
     figure.suptitle(f"Speed-up over the fastest peer, {record['gpu']}")
     for i, (op, results) in enumerate(contested):
         axes = figure.add_subplot(rows, columns, i + 1, xscale="log")
@@ -79,10 +83,11 @@ def plot(record: Record, path: Path) -> None:
             sizes = [result.shape[0] for result in chosen]
             axes.plot(sizes, [speed_up(result.chained) for result in chosen], marker, label=label)
         axes.axhline(1, color="grey", linewidth=0.8)
-        axes.set(title=op, xlabel=WORKLOADS[op].fields.split(",")[0], ylim=(0, None))
+        top = 1.15 * max(1, *(speed_up(result.chained) for result in results))
+        axes.set(title=op, xlabel=WORKLOADS[op].fields.split(",")[0], ylim=(0, top))
         axes.tick_params(axis="x", which="minor", labelbottom=False)
         axes.yaxis.set_major_formatter("{x:g}x")
-    figure.axes[0].legend(fontsize="small", loc="lower left")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower right", ncols=2)
     figure.savefig(path, dpi=90)
 
 
