@@ -7,7 +7,7 @@ import torch
 
 from kernels_common import OPS
 
-from .calls import Intercept
+from .calls import Intercept, use_reference
 from .cases import FLOATS, INDEX_TYPES, each_float, sweep
 from .compare import assert_agree, assert_all_same_bits
 from .layouts import AWKWARD, DENSE, PADDED
@@ -99,12 +99,19 @@ def test_no_tokens(rig, name):
 @each_sample
 def test_the_strides_of_an_empty_tensor_do_not_matter(rig, name):
     call = sample(rig, name, 0)
-    tensors = call.tensors(rig.device)
-    for tensor in tensors:
-        if tensor.numel() == 0:
-            tensor.as_strided_(tensor.shape, [2**63 - 1] * tensor.dim())
-    results = [each if each.numel() else each.new_empty(each.shape) for each in call(tensors)]
-    assert_agree(results, rig.reference(call))
+
+    def run(device):
+        tensors = call.tensors(device)
+        for tensor in tensors:
+            if tensor.numel() == 0:
+                tensor.as_strided_(tensor.shape, [2**63 - 1] * tensor.dim())
+        return [each if each.numel() else each.new_empty(each.shape) for each in call(tensors)]
+
+    want = rig.reference(call)
+    assert_agree(run(rig.device), want)
+    with use_reference():
+        results = run(rig.home)
+    assert_agree(results, want)
 
 
 @each_sample

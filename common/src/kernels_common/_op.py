@@ -76,7 +76,7 @@ class Op:
     def reference(self, *args: Any) -> None:
         """Do the op in plain PyTorch, on any device, for arguments that pass `check`."""
         with torch.no_grad():
-            self._reference(*self._completed(args))
+            self._reference(*map(_sliceable, self._completed(args)))
 
     def _completed(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if not self._required <= len(args) <= len(self._defaults):
@@ -150,12 +150,18 @@ def _check_devices(args: list[Arg]) -> None:
             arg.refuse(f"be on the device of {first_input.name} ({device})", arg.tensor.device)
 
 
+def _sliceable(value: Any) -> Any:
+    """An empty tensor may have strides so large that torch cannot slice it."""
+    is_empty = isinstance(value, torch.Tensor) and value.numel() == 0
+    return value.new_empty(value.shape) if is_empty else value
+
+
 def _has_memory(tensor: torch.Tensor) -> bool:
     return not tensor.is_meta and (type(tensor) is torch.Tensor or not is_fake(tensor))
 
 
 def _check_overlaps(args: list[Arg]) -> None:
-    touched = [(arg, arg.tensor[..., arg.used] if arg.used else arg.tensor) for arg in args]
+    touched = [(a, _sliceable(a.tensor)[..., a.used] if a.used else a.tensor) for a in args]
     footprints = [(arg, Footprint.of(tensor)) for arg, tensor in touched if tensor.numel()]
     for output, footprint in footprints:
         if not output.written:

@@ -177,8 +177,9 @@ def sgmv_expand(
     offset: int,
     accumulate: bool,
 ) -> None:
-    columns = out.narrow(1, offset, weights.shape[-2])
-    _multiply(input, weights, columns, seq_lens, indices, shrink=False, accumulate=accumulate)
+    if len(out):  # or its strides may be too large to slice by
+        columns = out.narrow(1, offset, weights.shape[-2])
+        _multiply(input, weights, columns, seq_lens, indices, shrink=False, accumulate=accumulate)
 
 
 def bgmv_shrink(input: Tensor, weights: Tensor, out: Tensor, indices: Tensor, scale: float) -> None:
