@@ -85,7 +85,8 @@ def test_token_counts_cause_no_recompile():
     warm = keys(models.calls(1, models.BF16, **sizes))
     for tokens in (2, 16, 17, 255, 4096, 70_001):
         assert keys(models.calls(tokens, models.BF16, **sizes)) == warm, tokens
-    assert keys(models.lora(2**31 + 1, models.BF16, **sizes)) <= warm
+    assert keys(models.lora(2**31 - 1, models.BF16, **sizes)) <= warm  # its limit
+    assert keys(models.activations(2**31 + 1, models.BF16)) <= warm
 
 
 @pytest.fixture
