@@ -1,8 +1,9 @@
 """vLLM's CustomOp layers run our ops, and agree with their own PyTorch forwards."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-import vllm
 from pages import scripts
 from vllm.config import CompilationConfig, CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import rotary_embedding
@@ -183,11 +184,14 @@ def test_layers_compile_into_one_graph():
         torch.testing.assert_close(compiled(*args), expected)
 
 
-def test_the_sample_in_the_docs_keeps_our_layers_on_under_inductor(monkeypatch):
-    """The engine needs a GPU, so only its arguments are made."""
-    monkeypatch.setattr(vllm, "LLM", vllm.EngineArgs)
+def test_the_sample_in_the_docs_keeps_our_layers_on_under_inductor():
+    """The engine needs a GPU, so only its compilation config is made."""
+
+    def engine(model, *, compilation_config):
+        return CompilationConfig(**compilation_config)
+
     (script,) = scripts("vllm.md")
-    names = {"vllm": vllm, "model": "."}
+    names = {"vllm": SimpleNamespace(LLM=engine), "model": None}
     exec(script, names)
 
     def run(compilation, **expected):
@@ -197,5 +201,5 @@ def test_the_sample_in_the_docs_keeps_our_layers_on_under_inductor(monkeypatch):
         with calls(**expected):
             layer(torch.randn(3, 48))
 
-    run(names["llm"].compilation_config, rms_norm=1)
+    run(names["llm"], rms_norm=1)
     run(CompilationConfig())
