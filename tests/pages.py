@@ -1,4 +1,4 @@
-"""The README and the docs, and the Python samples in them."""
+"""The README and the docs, and the code samples in them."""
 
 import re
 from pathlib import Path
@@ -7,8 +7,13 @@ ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 
 
+def samples(name, language):
+    """A page's fenced blocks, for a pattern of their language."""
+    return re.findall(rf"^ *```{language}\n(.*?)^ *```", PAGES[name].read_text(), re.S | re.M)
+
+
 def python_samples(name):
-    return re.findall(r"^ *```py\w*\n(.*?)^ *```", PAGES[name].read_text(), re.S | re.M)
+    return samples(name, r"py\w*")
 
 
 def scripts(name):

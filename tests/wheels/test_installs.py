@@ -1,14 +1,14 @@
 """Each way to install, in a clean environment. `nox -s test-installs` runs this."""
 
 import os
-import re
 
 import pytest
 from installed.sites import commit_sources
+from pages import PAGES, samples
 
 from llm_kernels import __version__
 
-from .host import DIST, ROOT
+from .host import DIST
 from .venvs import BUILD_TOOLS, FROM_DIST, sdists
 
 
@@ -39,9 +39,7 @@ def test_the_sdists(venv):
 
 
 def test_a_git_url_by_the_documented_commands(venv, tmp_path):
-    text = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
-    blocks = re.findall(r"^```sh\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    (commands,) = (block for block in blocks if "git+" in block)
+    (commands,) = (block for page in PAGES for block in samples(page, "sh") if "git+" in block)
     venv.run("bash", "-ec", commands, URL=commit_sources(tmp_path / "repository").as_uri())
     venv.check()
 
