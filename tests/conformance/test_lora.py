@@ -108,6 +108,25 @@ def test_model_shapes(rig, check, segments):
         check(rig, random_batch(rig, tokens, 4, segments), torch.bfloat16, rank, width)
 
 
+@pytest.mark.large
+@each_form
+@pytest.mark.parametrize(
+    ("tokens", "rank"),
+    [(2500, 8), (520, 24), (3900, 24), (1900, 56), (2500, 56), (600, 136), (2600, 136)],
+)
+def test_long_rows_at_each_load(rig, segments, tokens, rank):
+    """A GPU's tile and split follow from its load. Each gets a ragged run of columns."""
+    lora.check_shrink(rig, random_batch(rig, tokens, 3, segments), half_type(rig), rank, 1320)
+
+
+@pytest.mark.large
+@each_form
+@pytest.mark.parametrize("rank", [24, 40, 72])
+def test_an_expand_of_several_waves(rig, segments, rank):
+    """The tallest tiles, with a ragged last run of columns and of ranks."""
+    lora.check_expand(rig, random_batch(rig, 2100, 3, segments), half_type(rig), rank, 4616)
+
+
 @each_op
 @sweep("counts", [1, 2, 8, 31, 32, 33, 65, 128, 255, 256, 257, 1024, 1100], large_above=33)
 def test_adapter_counts(rig, check, counts):

@@ -29,6 +29,12 @@ DEVICE void await_with(const Pointee*... addresses) {
   device::await_previous((reinterpret_cast<uintptr_t>(addresses) | ... | 0));
 }
 
+// Precedes a wait, with what is needed only long after it.
+template <class... Value>
+DEVICE void hold(Value&... values) {
+  (device::hold(values), ...);
+}
+
 // A kernel may be started while the one before it still runs. It touches no global memory until
 // this returns.
 template <class... Pointee>

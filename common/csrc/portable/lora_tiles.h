@@ -6,6 +6,7 @@
 namespace llm_kernels {
 
 constexpr int kMaxGroupedAdapters = 255;
+constexpr int kWindow = 1024;  // tokens that are grouped by adapter at a time
 
 inline bool can_tile(const LoraRows& rows) {
   return rows.segmented || rows.adapters <= kMaxGroupedAdapters;
@@ -13,9 +14,14 @@ inline bool can_tile(const LoraRows& rows) {
 
 // About how many tiles the rows make if they are spread evenly: each run ends in half a tile.
 inline int64_t likely_tiles(const LoraRows& rows, int tile_rows) {
-  const int64_t runs = least(rows.tokens, rows.segmented ? rows.segments : rows.adapters);
+  const int64_t groups = ceil_div(rows.tokens, kWindow) * rows.adapters;
+  const int64_t runs = least(rows.tokens, rows.segmented ? rows.segments : groups);
   return most<int64_t>(most<int64_t>(runs, 1), rows.tokens / tile_rows + runs / 2);
 }
+
+// The likely blocks that run at once, over those that the device holds. It is above 1 for segments,
+// since likely_tiles() overcounts those that end with a whole tile.
+inline double one_wave(const LoraRows& rows) { return rows.segmented ? 1.1 : 1.0; }
 
 // Rows with one adapter, or with none (-1). An empty tile is a slot that was not needed.
 struct Tile {
@@ -32,7 +38,7 @@ struct Tile {
 template <int kRows, int kThreads>
 class Tiler {
  public:
-  static constexpr int kShortWindow = 256, kWindow = 1024;
+  static constexpr int kShortWindow = 256;
 
   struct Shared {
     int32_t counts[kMaxGroupedAdapters + 1];  // of the window's tokens, by adapter + 1

@@ -46,6 +46,18 @@ class Mailbox {
         "r"(address(this)), "r"(block), "r"(word) : "memory");
   }
 
+  // The same for 16 aligned bytes.
+  DEVICE void send([[maybe_unused]] int block, [[maybe_unused]] const void* place,
+                   [[maybe_unused]] const uint32_t (&words)[4]) {
+    LLM_KERNELS_ON_SM90(
+        "{ .reg .b32 to, box;"
+        "  mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 box, %1, %2;"
+        "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+        "    [to], {%3, %4, %5, %6}, [box]; }" ::"r"(address(place)),
+        "r"(address(this)), "r"(block), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+        "r"(words[3]) : "memory");
+  }
+
   DEVICE void await() {
     for (uint32_t full = 0; !full;) {
       LLM_KERNELS_ON_SM90(

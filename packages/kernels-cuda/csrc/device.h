@@ -127,6 +127,17 @@ DEVICE void await_previous([[maybe_unused]] uintptr_t addresses) {
 #endif
 }
 
+// Keeps a value from before the wait in registers. The compiler would rather work it out again
+// where it is used, which for an output's address is at the very end.
+DEVICE void hold(int32_t& value) { asm volatile("" : "+r"(value)); }
+
+template <class T>
+DEVICE void hold(T*& in_global_memory) {
+  size_t address = __cvta_generic_to_global(in_global_memory);
+  asm volatile("" : "+l"(address));
+  in_global_memory = static_cast<T*>(__cvta_global_to_generic(address));
+}
+
 template <class Kernel>
 __global__ __launch_bounds__(Kernel::kThreads, Kernel::kResidentBlocks) void entry(
     const __grid_constant__ Kernel kernel) {

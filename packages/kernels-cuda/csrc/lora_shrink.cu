@@ -1,51 +1,35 @@
 #include "cluster.h"
 #include "portable/lora_tiles.h"
-#include "tensor_core.h"
+#include "shrink_feeds.h"
 
 namespace llm_kernels {
 namespace {
 
-constexpr int kUnit = 32;  // columns that a 16-byte load by each lane covers
-
-// Blocks over the blocks that the GPU holds. Above 1, since likely_tiles() overcounts even
-// segments.
-constexpr double kOneWave = 1.1;
-
-// The same for clusters of four or more, which leave gaps: on an H200, 0.81 runs at once and 0.97
-// does not.
-constexpr double kOneClusteredWave = 0.85;
-
-// On an H200 the portable kernel takes 1.2 to 3.2 us up to here, and a tile 2.0 to 3.5.
-constexpr int kUntiledOutputsPerCore = 8;
-
-// A block multiplies a tile of kRows rows with one adapter by kRanks rows of its weights, the
-// slices' ranks counting as one axis. The rows form kBands bands, in each of which kWarps warps
-// take turns along the hidden dimension, kDepth units at a time. Both operands go straight from
-// global memory into fragments, which permutes a unit's columns alike in both; so the loop has no
-// barrier.
+// A block multiplies a tile of rows with one adapter by kRanks rows of its weights, the slices'
+// ranks counting as one axis.
 //
-// To fill the GPU from few tiles, a cluster of blocks splits the hidden dimension further. Row r
-// belongs to block r % split, which gets the others' sums and adds them in a fixed order.
-template <class T, int kRows, int kRanks, int kDepth, int kWarps, int kResident, int kBands>
+// To fill the GPU from few tiles, a cluster of blocks splits the hidden dimension. Row r belongs to
+// block r % split, which gets the others' sums and adds them in a fixed order.
+template <class T, class Feed>
 struct TileShrink : Kernel {
-  static constexpr int kThreads = kBands * kWarps * device::kWarp;
-  static constexpr int kResidentBlocks = kResident;
-  static constexpr int kBandRows = kRows / kBands, kRowTiles = kBandRows / 16,
-                       kRankTiles = kRanks / 8;
+  static constexpr int kRows = Feed::kRows, kRanks = Feed::kRanks, kTurns = Feed::kTurns;
+  static constexpr int kThreads = Feed::kBands * kTurns * device::kWarp;
+  static constexpr int kResidentBlocks = Feed::kResidentBlocks;
+  static constexpr int kBandRows = kRows / Feed::kBands;
+  static constexpr int kRowPasses = kRows / Feed::kPassRows, kRankPasses = kRanks / Feed::kPassRows;
   static constexpr int kPitch = kRanks | 8;           // spreads a fragment over the banks
-  static constexpr int kRowStep = kThreads / kRanks;  // between the rows that a thread adds up
+  static constexpr int kRowStep = kThreads / kRanks;  // between the rows that a thread stores
 
   using Rows = Tiler<kRows, kThreads>;
-  using Sums = float[kRowTiles][kRankTiles][4];
+  using Sums = WarpSums<T, kBandRows, kRanks>;
   struct Shared {
-    alignas(8) float by_warp[kWarps][kRows][kPitch];
+    union {
+      typename Feed::template Shared<T> feed;
+      alignas(16) float by_turn[kTurns][kRows][kPitch];
+    };
     float by_block[kRows][kRanks];  // row (block * kRows + r) / split holds that block's row r
     Mailbox mailbox;
     typename Rows::Shared rows;
-  };
-
-  struct Sources {
-    const T *rows[2 * kRowTiles], *weights[kRankTiles];
   };
 
   ShrinkArgs args;
@@ -54,94 +38,78 @@ struct TileShrink : Kernel {
   Pieces ranks;
   Divisor rank_blocks;
   int split_log;
-  int block_units;
+  int block_columns;
 
-  template <int kUnits, class Load>
-  static DEVICE void multiply(const Sources& from, int units, Sums& sums, Load load) {
-    Pack<T, 8> x[kUnits][2 * kRowTiles], w[kUnits][kRankTiles];
+  static DEVICE void publish(const Sums& sums, Shared& shared) {
+    const int turn = warp() / Feed::kBands,
+              row = warp() % Feed::kBands * kBandRows + fragment_row();
 #pragma unroll
-    for (int u = 0; u < kUnits; ++u) {
-      const int column = (u < units ? u : 0) * kUnit;
-#pragma unroll
-      for (int i = 0; i < 2 * kRowTiles; ++i) x[u][i] = load(from.rows[i] + column, false);
-#pragma unroll
-      for (int n = 0; n < kRankTiles; ++n) w[u][n] = load(from.weights[n] + column, kBands > 1);
+    for (int i = 0; i < kBandRows / 8 * (kRanks / 8); ++i) {
+      const int eight = i / (kRanks / 8), n = i % (kRanks / 8);
+      const float* pair = sums.values[eight / 2][n] + eight % 2 * 2;
+      float* to = &shared.by_turn[turn][row + 8 * eight][8 * n + 2 * fragment_part()];
+      *reinterpret_cast<float2*>(to) = {pair[0], pair[1]};
     }
-    device::keep_load_order();
+  }
+
+  // Adds up the turns, and sends each row to its owner.
+  DEVICE void send(int rows, int part, Shared& shared) const {
+    constexpr int N = kRows * kRanks < 4 * kThreads ? 1 : 4, kSenders = kRanks / N;
+    const int rank = unsigned(device::thread()) % kSenders * N;
+#pragma unroll 2
+    for (int row = unsigned(device::thread()) / kSenders; row < rows; row += N * kRowStep) {
+      float by_turn[kTurns][N];
 #pragma unroll
-    for (int u = 0; u < kUnits; ++u) {
-      if (u >= units) break;
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const auto pack = Pack<float, N>::load(&shared.by_turn[turn][row][rank]);
 #pragma unroll
-      for (int i = 0; i < 2 * kRowTiles; ++i) {
-        const int m = i % kRowTiles, word = i / kRowTiles * 2;
-        const uint32_t *top = x[u][2 * m].words + word, *bottom = x[u][2 * m + 1].words + word;
-#pragma unroll
-        for (int n = 0; n < kRankTiles; ++n) {
-          multiply_add<T>(sums[m][n], {top[0], bottom[0], top[1], bottom[1]}, w[u][n].words[word],
-                          w[u][n].words[word + 1]);
-        }
+        for (int i = 0; i < N; ++i) by_turn[turn][i] = pack[i];
+      }
+      const auto sums =
+          Pack<float, N>::of([&](int i) { return tree_sum<kTurns, N>(*by_turn + i); });
+      const int owner = row & ((1 << split_log) - 1);
+      const float* to = &shared.by_block[(part * kRows + row) >> split_log][rank];
+      if constexpr (N == 1) {
+        shared.mailbox.send(owner, to, sums.words[0]);
+      } else {
+        shared.mailbox.send(owner, to, sums.words);
       }
     }
   }
 
-  static DEVICE void advance(Sources& from, int units) {
-#pragma unroll
-    for (const T*& row : from.rows) row += units * kUnit;
-#pragma unroll
-    for (const T*& row : from.weights) row += units * kUnit;
-  }
-
-  // `from` starts at the unit `unit`. The first warp also takes a last, partial unit.
-  DEVICE void multiply_all(Sources from, int unit, int end, bool first_warp, Sums& sums) const {
-    const auto load = [](const T* at, bool again) {
-      return again ? Pack<T, 8>::load(at) : load_once(at);
-    };
-#pragma unroll 1
-    for (; unit + kDepth <= end; unit += kWarps * kDepth, advance(from, kWarps * kDepth)) {
-      multiply<kDepth>(from, kDepth, sums, load);
-    }
-    if (kDepth > 1 && unit < end) multiply<most(kDepth - 1, 1)>(from, end - unit, sums, load);
-    const int width = int(args.slices[0].width);
-    if (width % kUnit == 0 || !first_warp) return;
-    advance(from, width / kUnit - unit);
-    const bool present = fragment_part() * 8 < width % kUnit;
-    multiply<1>(from, 1, sums,
-                [&](const T* at, bool) { return Pack<T, 8>::load_or_zeros(at, present); });
-  }
-
   DEVICE void operator()(Shared& shared) const {
-    const int split = 1 << split_log, part = device::block() & (split - 1);
+    const int split = 1 << split_log;
+    int part = device::block() & (split - 1);
     const auto [slot, rank_block] = rank_blocks.divide(device::block() >> split_log);
     const int first_rank = rank_block * kRanks, last_rank = int(ranks.total()) - 1;
-    const int turn = warp() / kBands, first_row = warp() % kBands * kBandRows + fragment_row();
-    const int unit = part * block_units + turn * kDepth;
-    const int end = least((part + 1) * block_units, int(args.slices[0].width) / kUnit);
-    const int column = unit * kUnit + fragment_part() * 8;
+    const int column = part * block_columns + Feed::own_column();
+    const int columns = clamp(int(args.slices[0].width) - part * block_columns, 0, block_columns);
 
-    // Rows past the tile or the last rank repeat that one, and their sums are dropped.
-    Sources from;
-    int64_t adapter_strides[kRankTiles];
+    Sources<T, kRowPasses, kRankPasses> from;
+    int64_t adapter_strides[kRankPasses];
 #pragma unroll
-    for (int n = 0; n < kRankTiles; ++n) {
+    for (int i = 0; i < kRankPasses; ++i) {
       const auto [slice, rank] =
-          ranks.find(args, least(first_rank + 8 * n + fragment_row(), last_rank));
-      from.weights[n] = weight_row<T>(slice, 0, rank) + column;
-      adapter_strides[n] = slice.adapter_stride;
+          ranks.find(args, least(first_rank + i * Feed::kPassRows + Feed::own_row(), last_rank));
+      from.weights[i] = weight_row<T>(slice, 0, rank) + column;
+      adapter_strides[i] = slice.adapter_stride;
     }
     const T* input = static_cast<const T*>(args.slices[0].full.data) + column;
     const int own_rank = device::thread() % kRanks, own_row = device::thread() / kRanks;
     const auto out = ranks.find(args, least(first_rank + own_rank, last_rank));
     char* out_column = low_rank_at(out.slice, args.low_rank_type, 0, out.index);
     const int out_stride = int(out.slice.low_rank.stride) * size_of(args.low_rank_type);
+    int stores = first_rank + own_rank <= last_rank;
     const auto query = tiler.prepare(slot, shared.rows);
     if (split > 1) shared.mailbox.open();
+    hold(out_column, part, stores);
     pairing.first_awaits_inputs(query.address(), input, from.weights[0],
-                                from.weights[kRankTiles - 1], out_column);
+                                from.weights[kRankPasses - 1], out_column);
 
     const Tile tile = tiler.find(query, shared.rows);
     if (tile.size == 0) return;
     const auto store = [&](int row, float value) {
-      if (first_rank + own_rank > last_rank) return;
+      if (!stores) return;
       store_low_rank<T>(nth_row(out_column, tile.row(row), out_stride), args.low_rank_type, value);
     };
     if (tile.adapter < 0) {
@@ -151,87 +119,117 @@ struct TileShrink : Kernel {
     }
 
 #pragma unroll
-    for (int n = 0; n < kRankTiles; ++n) from.weights[n] += tile.adapter * adapter_strides[n];
+    for (int i = 0; i < kRankPasses; ++i) from.weights[i] += tile.adapter * adapter_strides[i];
 #pragma unroll
-    for (int i = 0; i < 2 * kRowTiles; ++i) {
-      const int row = tile.row(least(first_row + 8 * i, tile.size - 1));
+    for (int i = 0; i < kRowPasses; ++i) {
+      const int row = tile.row(least(i * Feed::kPassRows + Feed::own_row(), tile.size - 1));
       from.rows[i] = nth_row(input, row, args.slices[0].full.stride);
     }
     Sums sums = {};
-    multiply_all(from, unit, end, part == 0 && turn == 0, sums);
-
-#pragma unroll
-    for (int i = 0; i < 2 * kRowTiles * kRankTiles; ++i) {
-      const int eight = i / kRankTiles, n = i % kRankTiles;
-      const float* pair = sums[eight / 2][n] + eight % 2 * 2;
-      *reinterpret_cast<float2*>(
-          &shared.by_warp[turn][first_row + 8 * eight][8 * n + 2 * fragment_part()]) = {pair[0],
-                                                                                        pair[1]};
-    }
+    Feed::multiply(from, {tile.size, last_rank + 1 - first_rank, columns}, shared.feed, sums);
+    publish(sums, shared);
     const int owned = (tile.size - part + split - 1) >> split_log;
     if (split > 1 && device::thread() == 0) shared.mailbox.expect(owned * split * kRanks * 4);
     device::barrier();
 
-#pragma unroll 2
-    for (int row = own_row; row < tile.size; row += kRowStep) {
-      const float sum = tree_sum<kWarps, kRows * kPitch>(&shared.by_warp[0][row][own_rank]);
-      if (split == 1) {
-        store(row, sum * args.scale);
-      } else {
-        shared.mailbox.send(row & (split - 1),
-                            &shared.by_block[(part * kRows + row) >> split_log][own_rank],
-                            device::bits_of(sum));
+    // Stores the owned rows, each the sum of `count` floats that lie `step` apart.
+    const auto finish = [&](const auto& rows, auto count, auto step) {
+#pragma unroll 4
+      for (int first = 0; first < kRows; first += kRowStep) {
+        const int i = first + own_row;
+        if (i >= owned) break;
+        const float sum = tree_sum<count(), step()>(&rows[i][own_rank]);
+        store((i << split_log) + part, sum * args.scale);
       }
-    }
-    if (split == 1 || own_row >= owned) return;
+    };
+    if (split == 1) return finish(shared.by_turn[0], Int<kTurns>{}, Int<kRows * kPitch>{});
+    send(tile.size, part, shared);
+    if (own_row >= owned) return;
     shared.mailbox.await();
-#pragma unroll 1
-    for (int i = own_row; i < owned; i += kRowStep) {
-      float parts[kMaxCluster];
-#pragma unroll
-      for (int block = 0; block < kMaxCluster; ++block) {
-        parts[block] =
-            block < split ? shared.by_block[(block * kRows >> split_log) + i][own_rank] : 0;
-      }
-      store((i << split_log) + part, tree_sum<kMaxCluster>(parts) * args.scale);
-    }
+    const auto gather = [&](auto blocks) {
+      finish(shared.by_block, blocks, Int<kRows / blocks() * kRanks>{});
+    };
+    static_assert(kMaxCluster == 8);
+    split == 2 ? gather(Int<2>{}) : split == 4 ? gather(Int<4>{}) : gather(Int<8>{});
   }
 };
 
-// Launches these tiles unless they would make more than `waves` times the blocks that the GPU
-// holds.
-template <int kRows, int kRanks, int kDepth, int kWarps, int kResident, int kBands = 1>
-bool try_tiles(const ShrinkArgs& args, double waves, Pairing pairing, Context& context) {
-  const device::Traits& gpu = device::traits(context);
-  const Pieces ranks(args, [](const LoraSlice& slice) { return slice.rank; });
-  const Divisor rank_blocks(ceil_div(ranks.total(), kRanks));
-  const double load =
-      double(likely_tiles(args.rows, kRows) * rank_blocks.value()) / (kResident * gpu.cores);
-  if (load > waves) return false;
+// Clusters of four or more leave gaps: on an H200, a load of 0.81 runs at once and 0.97 does not.
+constexpr double kOneClusteredWave = 0.85;
 
-  const int64_t units = args.slices[0].width / kUnit;
-  int split_log = 0;
-  while (gpu.has_clusters() && 2 << split_log <= kMaxCluster &&
-         load * (2 << split_log) <= (split_log ? kOneClusteredWave : kOneWave) &&
-         2 * units >> split_log > kDepth * kWarps) {
-    ++split_log;
+// A launch with one feed. Its load is its blocks over those that the GPU holds.
+template <class Feed>
+class Plan {
+ public:
+  // Splits the hidden dimension as far as the load stays within one wave, and within `most_load`.
+  Plan(const ShrinkArgs& args, Pairing pairing, Context& context, double most_load = INFINITY)
+      : args_(args),
+        pairing_(pairing),
+        context_(context),
+        ranks_(args, [](const LoraSlice& slice) { return slice.rank; }),
+        rank_blocks_(ceil_div(ranks_.total(), Feed::kRanks)),
+        units_(ceil_div(args.slices[0].width, kUnit)) {
+    const device::Traits& gpu = device::traits(context);
+    const int resident = least<int>(Feed::kResidentBlocks, gpu.shared_bytes / kSharedBytes);
+    if (resident == 0) return;
+    load_ = double(likely_tiles(args.rows, Feed::kRows) * rank_blocks_) / (resident * gpu.cores);
+    while (gpu.has_clusters() && 2 << split_log_ <= kMaxCluster &&
+           2 * load() <= least(most_load, split_log_ ? kOneClusteredWave : one_wave(args.rows)) &&
+           units_ >> split_log_ > Feed::kUnsplitUnits) {
+      ++split_log_;
+    }
   }
-  const int block_units = int(round_up(ceil_div(units, 1 << split_log), 2));
-  with_half_type(args.type, [&](auto element) {
-    using Chosen = TileShrink<decltype(element), kRows, kRanks, kDepth, kWarps, kResident, kBands>;
-    const typename Chosen::Rows tiler(args.rows);
-    device::launch(Chosen{{}, args, pairing, tiler, ranks, rank_blocks, split_log, block_units},
-                   {tiler.slots() * rank_blocks.value() << split_log, Chosen::kThreads,
-                    sizeof(typename Chosen::Shared), 1 << split_log},
-                   context);
-  });
-  return true;
-}
+
+  // Infinite if a block needs more shared memory than the GPU has.
+  double unsplit_load() const { return load_; }
+
+  // The share of the GPU that is busy, over all waves.
+  double efficiency() const {
+    return std::isinf(load_) ? 0 : load() / std::ceil(load() / one_wave(args_.rows));
+  }
+
+  void launch() const {
+    const int block_columns = int(round_up(ceil_div(units_, 1 << split_log_), 2)) * kUnit;
+    with_half_type(args_.type, [&](auto element) {
+      using Chosen = TileShrink<decltype(element), Feed>;
+      const typename Chosen::Rows tiler(args_.rows);
+      device::launch(
+          Chosen{
+              {}, args_, pairing_, tiler, ranks_, Divisor(rank_blocks_), split_log_, block_columns},
+          {tiler.slots() * rank_blocks_ << split_log_, Chosen::kThreads, kSharedBytes,
+           1 << split_log_},
+          context_);
+    });
+  }
+
+ private:
+  static constexpr size_t kSharedBytes = sizeof(typename TileShrink<Bf16, Feed>::Shared);
+
+  double load() const { return load_ * (1 << split_log_); }
+
+  const ShrinkArgs& args_;
+  Pairing pairing_;
+  Context& context_;
+  Pieces ranks_;
+  int64_t rank_blocks_, units_;
+  double load_ = INFINITY;
+  int split_log_ = 0;
+};
+
+// By ranks, bands, turns, stages and resident blocks.
+using Staged16 = StagedFeed<16, 1, 4, 4, 4>;
+using Staged32 = StagedFeed<32, 2, 4, 5, 2>;
+using OnePerCore = StagedFeed<64, 1, 8, 4, 1>;
+using TwoPerCore = StagedFeed<64, 1, 4, 4, 2>;
+using ThreePerCore = StagedFeed<64, 2, 2, 5, 3>;
+
+// On an H200 the portable kernel takes 1.2 to 3.2 us up to here, and a tile 2.0 to 3.5.
+constexpr int kUntiledOutputsPerCore = 8;
 
 }  // namespace
 
-// The smallest tile that fits one wave has the least latency. Past that, L2 traffic sets the time,
-// and a larger tile reads the weights less often.
+// Small tiles have the least latency, as long as clusters can split them within one wave. Larger
+// ones read the operands less often. The loads at which they take over are measured on an H200.
 void launch_best(const ShrinkArgs& args, Pairing pairing, Context& context) {
   const int64_t ranks = Pieces(args, [](const LoraSlice& slice) { return slice.rank; }).total();
   const bool few =
@@ -240,12 +238,17 @@ void launch_best(const ShrinkArgs& args, Pairing pairing, Context& context) {
       !can_tile(args.rows)) {
     return launch_portable(args, pairing, context);
   }
-  if (try_tiles<16, 16, 4, 8, 2>(args, kOneWave, pairing, context)) return;
-  if (ranks <= 32) {
-    try_tiles<32, 16, 2, 8, 2>(args, INFINITY, pairing, context);
-  } else if (!try_tiles<32, 64, 2, 8, 1>(args, kOneWave, pairing, context)) {
-    try_tiles<64, 64, 2, 2, 2, 2>(args, INFINITY, pairing, context);
-  }
+  const Plan<DirectFeed> direct(args, pairing, context);
+  if (direct.unsplit_load() <= (ranks <= 16 ? 0.55 : 0.21)) return direct.launch();
+  // More than two of these blocks on a core do not repay a split.
+  if (ranks <= 16) return Plan<Staged16>(args, pairing, context, 0.45).launch();
+  const Plan<Staged32> narrow(args, pairing, context);
+  if (ranks <= 32 || narrow.unsplit_load() <= 0.28) return narrow.launch();
+  const Plan<OnePerCore> one(args, pairing, context);
+  if (2 * one.unsplit_load() <= one_wave(args.rows)) return one.launch();
+  const Plan<TwoPerCore> two(args, pairing, context);
+  const Plan<ThreePerCore> three(args, pairing, context);
+  two.efficiency() >= three.efficiency() ? two.launch() : three.launch();
 }
 
 }  // namespace llm_kernels

@@ -1,0 +1,181 @@
+// Two ways for a block of a shrink to bring its operands to the tensor cores.
+//
+// The tile's rows form kBands bands, in each of which kTurns warps take turns along the hidden
+// dimension. A thread loads 16 bytes of every kPassRows-th row, from own_row() and own_column() on.
+#pragma once
+
+#include "tensor_core.h"
+
+namespace llm_kernels {
+
+constexpr int kUnit = 32;  // columns that a 16-byte load by each lane covers
+
+// A warp's products of kRows rows with kRanks rows of weights.
+template <class T, int kRows, int kRanks>
+struct WarpSums {
+  // A lane's 16 bytes of every eighth row. That permutes a unit's columns alike in both operands.
+  struct Unit {
+    Pack<T, 8> rows[kRows / 8], weights[kRanks / 8];
+  };
+
+  float values[kRows / 16][kRanks / 8][4];
+
+  DEVICE void add(const Unit& unit) {
+#pragma unroll
+    for (int i = 0; i < kRows / 8; ++i) {
+      const int m = i % (kRows / 16), word = i / (kRows / 16) * 2;
+      const uint32_t *top = unit.rows[2 * m].words + word, *low = unit.rows[2 * m + 1].words + word;
+#pragma unroll
+      for (int n = 0; n < kRanks / 8; ++n) {
+        const uint32_t* right = unit.weights[n].words + word;
+        multiply_add<T>(values[m][n], {top[0], low[0], top[1], low[1]}, right[0], right[1]);
+      }
+    }
+  }
+};
+
+// Where a thread's first loads lie. Rows past the tile or the last rank repeat that one.
+template <class T, int kRowPasses, int kRankPasses>
+struct Sources {
+  const T *rows[kRowPasses], *weights[kRankPasses];
+
+  DEVICE void advance(int columns) {
+#pragma unroll
+    for (const T*& row : rows) row += columns;
+#pragma unroll
+    for (const T*& row : weights) row += columns;
+  }
+};
+
+// What a block multiplies. `columns` is a multiple of 8, and may be 0.
+struct Extent {
+  int rows, ranks, columns;
+};
+
+// Straight from global memory into fragments, with no barrier. It has the least latency.
+struct DirectFeed {
+  static constexpr int kRows = 16, kRanks = 16, kBands = 1, kTurns = 8, kResidentBlocks = 2;
+  static constexpr int kPassRows = 8, kDepth = 4;        // units that a warp loads in one turn
+  static constexpr int kUnsplitUnits = kTurns * kDepth;  // that are not worth splitting
+
+  template <class T>
+  struct Shared {};
+
+  static DEVICE int own_row() { return fragment_row(); }
+  static DEVICE int own_column() { return warp() * kDepth * kUnit + fragment_part() * 8; }
+
+  template <class T, class From, class Sums>
+  static DEVICE void multiply(From from, const Extent& extent, Shared<T>&, Sums& sums) {
+    const auto load = [](const T* at) { return load_once(at); };
+    const int end = unsigned(extent.columns) / kUnit, rest = unsigned(extent.columns) % kUnit;
+    int unit = warp() * kDepth;
+#pragma unroll 1
+    for (; unit + kDepth <= end; unit += kTurns * kDepth, from.advance(kTurns * kDepth * kUnit)) {
+      add_units<kDepth>(from, kDepth, sums, load);
+    }
+    if (unit < end) add_units<kDepth - 1>(from, end - unit, sums, load);
+    if (rest == 0 || warp() > 0) return;
+    from.advance((end - unit) * kUnit);
+    add_units<1>(from, 1, sums, [&](const T* at) {
+      return Pack<T, 8>::load_or_zeros(at, fragment_part() * 8 < rest);
+    });
+  }
+
+ private:
+  template <int kMost, class From, class Sums, class Load>
+  static DEVICE void add_units(const From& from, int count, Sums& sums, Load load) {
+    typename Sums::Unit units[kMost];
+#pragma unroll
+    for (int u = 0; u < kMost; ++u) {
+      const int column = (u < count ? u : 0) * kUnit;
+#pragma unroll
+      for (int i = 0; i < kRows / 8; ++i) units[u].rows[i] = load(from.rows[i] + column);
+#pragma unroll
+      for (int n = 0; n < kRanks / 8; ++n) units[u].weights[n] = load(from.weights[n] + column);
+    }
+    device::keep_load_order();
+#pragma unroll
+    for (int u = 0; u < kMost; ++u) {
+      if (u >= count) break;
+      sums.add(units[u]);
+    }
+  }
+};
+
+// Through a ring of kStages stages in shared memory, each with a unit for every turn. Loads stay in
+// flight while the warps multiply, and take whole cache lines.
+template <int kTileRanks, int kBandCount, int kTurnCount, int kStages, int kResident>
+struct StagedFeed {
+  static constexpr int kRows = 32, kRanks = kTileRanks, kBands = kBandCount, kTurns = kTurnCount;
+  static constexpr int kResidentBlocks = kResident, kPassRows = 8 * kBands, kUnsplitUnits = 16;
+  static constexpr int kColumns = kTurns * kUnit, kPacks = kColumns / 8;  // in a stage's row
+
+  template <class T>
+  struct Shared {
+    Pack<T, 8> stages[kStages][kRows + kRanks][kPacks];  // the weights follow the rows
+  };
+
+  static DEVICE int own_row() { return unsigned(device::thread()) / kPacks; }
+  static DEVICE int own_column() { return unsigned(device::thread()) % kPacks * 8; }
+
+  // Leaves the shared memory free for other use.
+  template <class T, class From, class Sums>
+  static DEVICE void multiply(const From& from, const Extent& extent, Shared<T>& shared,
+                              Sums& sums) {
+    const auto request = [&](int stage, int column) {
+      if (column < extent.columns) {
+        const bool present = column + own_column() < extent.columns;
+        Pack<T, 8>* to = &shared.stages[stage][own_row()][place(own_row(), own_column() / 8)];
+#pragma unroll
+        for (int row = 0; row < kRows; row += kPassRows) {
+          start_copy(to + row * kPacks, from.rows[row / kPassRows] + column,
+                     present && row + own_row() < extent.rows);
+        }
+#pragma unroll
+        for (int rank = 0; rank < kRanks; rank += kPassRows) {
+          start_copy(to + (kRows + rank) * kPacks, from.weights[rank / kPassRows] + column,
+                     present && rank + own_row() < extent.ranks);
+        }
+      }
+      asm volatile("cp.async.commit_group;" ::: "memory");
+    };
+#pragma unroll
+    for (int stage = 0; stage < kStages - 1; ++stage) request(stage, stage * kColumns);
+
+    const int first_row = warp() % kBands * (kRows / kBands) + fragment_row();
+    const int pack = place(fragment_row(), warp() / kBands * 4 + fragment_part());
+#pragma unroll 1
+    for (int column = 0, stage = 0, spent = kStages - 1; column < extent.columns;
+         column += kColumns) {
+      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+      device::barrier();
+      request(spent, column + (kStages - 1) * kColumns);
+      typename Sums::Unit unit;
+#pragma unroll
+      for (int i = 0; i < kRows / kBands / 8; ++i)
+        unit.rows[i] = shared.stages[stage][first_row + 8 * i][pack];
+#pragma unroll
+      for (int n = 0; n < kRanks / 8; ++n)
+        unit.weights[n] = shared.stages[stage][kRows + fragment_row() + 8 * n][pack];
+      sums.add(unit);
+      spent = stage;
+      stage = stage == kStages - 1 ? 0 : stage + 1;
+    }
+    device::barrier();
+  }
+
+ private:
+  // Odd rows swap their units in pairs, so that two rows of a fragment use different banks.
+  static DEVICE int place(int row, int pack) { return pack ^ (row & 1) * 4; }
+
+  // Copies 16 bytes, or else zeros.
+  template <class T>
+  static DEVICE void start_copy(Pack<T, 8>* to, const T* from, bool present) {
+    const uint32_t address = __cvta_generic_to_shared(to);
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address),
+                 "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0)
+                 : "memory");
+  }
+};
+
+}  // namespace llm_kernels
