@@ -5,8 +5,8 @@ namespace llm_kernels {
 namespace {
 
 // A taller tile reads the weights less often, but spreads less evenly over the cores. On an H200,
-// 128 rows are 6 to 25% slower than 64 up to rank 32, and up to 11% faster above.
-constexpr int kMaxTileRows = 128, kMaxLowRankTileRows = 64;
+// 128 rows are 3 to 25% slower than 64 where weights are light and the rows lie in segments.
+constexpr int kMaxTileRows = 128, kMaxLightTileRows = 64;
 
 // Up to here, a tile is a step or two, and more warps on it start sooner.
 constexpr int kFewTokens = 512;
@@ -18,21 +18,29 @@ constexpr int kChunk = 32;  // ranks, that a 16-byte access by each lane covers
 // this.
 constexpr int kUntiledProductsPerCore = 16384;
 
-// Eight elements rounded to T, of which the first `count` exist.
-template <class T, bool kAligned, class From>
-DEVICE Pack<T, 8> load_eight(const From* from, int count) {
-  if constexpr (kAligned && std::is_same_v<From, T>) {
+// Two of the tallest tiles. With more, accesses of whole cache lines gain on an H200.
+constexpr int kOneWaveOutputsPerCore = 2 * kMaxTileRows * 256;
+
+// Whether registers hold the weights of all ranks, or load them in turn, or do that an element at a
+// time.
+enum class Operands { held, in_turn, unaligned };
+
+// Eight elements, of which the first `count` exist.
+template <bool kAligned, class T>
+DEVICE Pack<T, 8> load_eight(const T* from, int count) {
+  if constexpr (kAligned) {
     return Pack<T, 8>::load_or_zeros(from, count > 0);
   } else {
-    constexpr int N = kAligned ? 8 : 1;
-    float values[8];
-#pragma unroll
-    for (int first = 0; first < 8; first += N) {
-      const auto pack = Pack<From, N>::load_or_zeros(from + first, first < count);
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[first + i] = pack[i];
-    }
-    return Pack<T, 8>::round(values);
+    return Pack<T, 8>::of([&](int i) { return Pack<T, 1>::load_or_zeros(from + i, i < count)[0]; });
+  }
+}
+
+template <class T, class From>
+DEVICE Pack<T, 8> rounded(const Pack<From, 8>& pack) {
+  if constexpr (std::is_same_v<From, T>) {
+    return pack;
+  } else {
+    return Pack<T, 8>::of([&](int i) { return pack[i]; });
   }
 }
 
@@ -41,10 +49,14 @@ DEVICE Pack<T, 8> load_eight(const From* from, int count) {
 // down the tile 16 rows a step, loading kAhead steps ahead. Ranks and columns are dealt to the
 // fragments in a permuted order, such that a lane's weights and its outputs are each 16 adjacent
 // bytes, and move straight between global memory and registers. Only the low-rank rows, which all
-// warps need, pass through shared memory. Registers hold kChunks chunks of the weights; a higher
-// rank loads them in turn. Copying the whole tile into shared memory first is 1 to 10% slower.
-template <class T, int kWarps, int kGroups, int kChunks, int kAhead, bool kLines, bool kAligned>
+// warps need, pass through shared memory. Registers hold kChunks chunks of the weights. Copying the
+// whole tile into shared memory first is 1 to 10% slower.
+template <class T, int kWarps, int kGroups, int kChunks, int kAhead, Operands kOperands>
 struct TileExpand : Kernel {
+  static constexpr bool kHeld = kOperands == Operands::held;
+  static constexpr bool kAligned = kOperands != Operands::unaligned, kLines = kGroups == 2;
+  // Chunks of 16 low-rank rows that a warp loads at once.
+  static constexpr int kBatch = kHeld && kGroups * kChunks > 1 ? 2 : 1;
   static constexpr int kThreads = kWarps * device::kWarp;
   static constexpr int kRegisters = kGroups * (8 * kAhead + 16 * kChunks + 16) + 32;
   static constexpr int kResidentBlocks = 65536 / kThreads / kRegisters;
@@ -76,31 +88,41 @@ struct TileExpand : Kernel {
       const T* row = nth_row(from, g * kGroup + 2 * n, stride);
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) {
-        to[g][c][n] = load_eight<T, kAligned>(row + c * kChunk,
-                                              g * kGroup < columns ? ranks - c * kChunk : 0);
+        to[g][c][n] =
+            load_eight<kAligned>(row + c * kChunk, g * kGroup < columns ? ranks - c * kChunk : 0);
       }
     }
   }
 
+  DEVICE int chunk_count() const { return kHeld ? kChunks : int(chunks.value()); }
+
   template <class LowRank>
   DEVICE void stage(const LoraSlice& slice, const Tile& tile, Staged* staged) const {
-    const int jobs = unsigned(tile.size + 15) / 16 * int(chunks.value());
+    const int jobs = unsigned(tile.size + 15) / 16 * chunk_count();
 #pragma unroll 1
-    for (int job = warp(); job < jobs; job += kWarps) {
-      const auto [step, chunk] = chunks.divide(job);
-      const int rank = chunk * kChunk + fragment_part() * 8;
-      const LowRank* first = static_cast<const LowRank*>(slice.low_rank.data) + rank;
-      Pack<T, 8> rows[2];
+    for (int first_job = warp(); first_job < jobs; first_job += kBatch * kWarps) {
+      Pack<LowRank, 8> loaded[kBatch][2];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = tile.row(least(step * 16 + half * 8 + fragment_row(), tile.size - 1));
-        rows[half] =
-            load_eight<T, kAligned>(nth_row(first, row, slice.low_rank.stride), slice.rank - rank);
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        const int job = first_job + i / 2 * kWarps;
+        const int step = kHeld ? unsigned(job) / kChunks : chunks.divide(job).whole;
+        const int rank = (job - step * chunk_count()) * kChunk + fragment_part() * 8;
+        const int row = tile.row(least(step * 16 + i % 2 * 8 + fragment_row(), tile.size - 1));
+        const LowRank* first = static_cast<const LowRank*>(slice.low_rank.data) + rank;
+        loaded[i / 2][i % 2] = load_eight<kAligned>(nth_row(first, row, slice.low_rank.stride),
+                                                    i < 2 || job < jobs ? slice.rank - rank : 0);
       }
+      if constexpr (kBatch > 1) device::keep_load_order();
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        staged[job][i][lane()] = {rows[0].words[2 * i], rows[1].words[2 * i],
-                                  rows[0].words[2 * i + 1], rows[1].words[2 * i + 1]};
+      for (int b = 0; b < kBatch; ++b) {
+        const int job = first_job + b * kWarps;
+        if (b > 0 && job >= jobs) break;
+        const auto top = rounded<T>(loaded[b][0]), low = rounded<T>(loaded[b][1]);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          staged[job][i][lane()] = {top.words[2 * i], low.words[2 * i], top.words[2 * i + 1],
+                                    low.words[2 * i + 1]};
+        }
       }
     }
   }
@@ -110,7 +132,7 @@ struct TileExpand : Kernel {
 #pragma unroll
     for (int i = 0; i < 2 * kChunks; ++i) {
       const int c = i / 2, half = i % 2;
-      if (kChunks == 4 && c > 0 && c >= count) break;
+      if (!kHeld && c > 0 && c >= count) break;
       const Fragment left = staged[c][half][lane()];
 #pragma unroll
       for (int j = 0; j < 4 * kGroups; ++j) {
@@ -145,7 +167,7 @@ struct TileExpand : Kernel {
     const int own_column = first_column + lane() % (kLines ? 8 : 4) * 8;
     const int own_row = kLines ? fragment_row() / 2 * 2 : fragment_row();
     const int width = int(slice.width), stride = int(slice.row_stride);
-    const int ranks = slice.rank - fragment_part() * 8, chunk_count = int(chunks.value());
+    const int ranks = slice.rank - fragment_part() * 8;
     const T* weights_at = weight_row<T>(slice, 0, weight_column) + fragment_part() * 8;
     T* out = static_cast<T*>(slice.full.data) + own_column;
     Staged* staged = reinterpret_cast<Staged*>(&shared + 1);
@@ -168,7 +190,10 @@ struct TileExpand : Kernel {
     const auto load = [&](Step& packs, int first_row) {
       if (first_row >= tile.size) return;
       each(packs, first_row, [&](Pack<T, 8>& pack, const T* from, bool exists) {
-        pack = Pack<T, 8>::load_or_zeros(from, exists && args.accumulate);
+        pack = {};
+        // Heavy weights gain from having L1 to themselves.
+        if (exists && args.accumulate)
+          pack = kChunks > 1 ? load_once(from) : Pack<T, 8>::load(from);
       });
     };
 
@@ -197,16 +222,16 @@ struct TileExpand : Kernel {
           sum(i / 8 % 2, i / 16, i % 8) = packs[i / 8 % 2][i / 16][i % 8];
         load(packs, row + 16 * kAhead);
 
-        if constexpr (kChunks < 4 && kAligned) {
-          multiply(staged, chunk_count, weights, sums);
+        if constexpr (kHeld) {
+          multiply(staged, chunk_count(), weights, sums);
         } else {
 #pragma unroll 1
-          for (int first = 0; first < chunk_count; first += kChunks) {
-            if (chunk_count > kChunks && (row > 0 || first > 0)) {
+          for (int first = 0; first < chunk_count(); first += kChunks) {
+            if (chunk_count() > kChunks && (row > 0 || first > 0)) {
               load_weights(weights_at + first * kChunk, stride, width - weight_column,
                            ranks - first * kChunk, weights);
             }
-            multiply(staged + first, chunk_count - first, weights, sums);
+            multiply(staged + first, chunk_count() - first, weights, sums);
           }
         }
 
@@ -223,29 +248,29 @@ struct TileExpand : Kernel {
           if (exists) pack.store(to);
         });
         if ((row += 16) >= tile.size) return;
-        staged += chunk_count;
+        staged += chunk_count();
       }
     }
   }
 };
 
-template <int kWarps, int kGroups, int kChunks, int kAhead, bool kLines = false,
-          bool kAligned = true>
+template <int kWarps, int kGroups, int kChunks, int kAhead, Operands kOperands = Operands::held>
 void launch_tiles(const ExpandArgs& args, Pairing pairing, Context& context) {
   with_half_type(args.type, [&](auto element) {
-    using Chosen =
-        TileExpand<decltype(element), kWarps, kGroups, kChunks, kAhead, kLines, kAligned>;
+    using Chosen = TileExpand<decltype(element), kWarps, kGroups, kChunks, kAhead, kOperands>;
     const Pieces pieces(
         args, [](const LoraSlice& slice) { return ceil_div(slice.width, Chosen::kColumns); });
-    const Divisor chunks(ceil_div(top_rank(args), kChunk));
+    const Divisor chunks(Chosen::kHeld ? kChunks : ceil_div(top_rank(args), kChunk));
     const auto staged_bytes = [&](int rows) {
       return rows / 16 * chunks.value() * sizeof(typename Chosen::Staged);
     };
-    int rows = 16;
-    while (rows < (kChunks == 1 ? kMaxLowRankTileRows : kMaxTileRows) &&
-           staged_bytes(2 * rows) <= 32768 &&
-           likely_tiles(args.rows, rows) * pieces.total() >
-               Chosen::kResidentBlocks * device::traits(context).cores) {
+    const bool light = args.rows.segmented && (kChunks == 1 || Chosen::kLines);
+    const double wave =
+        one_wave(args.rows) * Chosen::kResidentBlocks * device::traits(context).cores;
+    // The heaviest weights repay two steps even where that leaves cores idle.
+    int rows = kChunks == 4 && 2 * args.rows.tokens > kFewTokens ? 32 : 16;
+    while (rows < (light ? kMaxLightTileRows : kMaxTileRows) && staged_bytes(2 * rows) <= 32768 &&
+           likely_tiles(args.rows, rows) * pieces.total() > wave) {
       rows *= 2;
     }
     const typename Chosen::Rows tiler(args.rows, rows);
@@ -259,9 +284,10 @@ void launch_tiles(const ExpandArgs& args, Pairing pairing, Context& context) {
 }  // namespace
 
 void launch_best(const ExpandArgs& args, Pairing pairing, Context& context) {
-  int64_t weights = 0;
+  int64_t weights = 0, columns = 0;
   const bool wide_output = all_slices(args, [&](const LoraSlice& slice) {
     weights += slice.width * slice.rank;
+    columns += slice.width;
     return wide_rows(args.type, slice.full, slice.width);
   });
   const bool few =
@@ -270,15 +296,20 @@ void launch_best(const ExpandArgs& args, Pairing pairing, Context& context) {
       !can_tile(args.rows)) {
     return launch_portable(args, pairing, context);
   }
-  if (!wide_operands(args)) return launch_tiles<8, 1, 1, 2, false, false>(args, pairing, context);
-  const int rank = top_rank(args);
-  if (rank > 2 * kChunk) return launch_tiles<8, 1, 4, 2>(args, pairing, context);
-  if (args.rows.tokens <= kFewTokens) {
-    if (rank > kChunk) return launch_tiles<8, 1, 2, 2>(args, pairing, context);
-    return launch_tiles<8, 1, 1, 2>(args, pairing, context);
+  if (!wide_operands(args)) {
+    return launch_tiles<8, 1, 1, 2, Operands::unaligned>(args, pairing, context);
   }
-  if (rank > kChunk) return launch_tiles<8, 1, 2, 4>(args, pairing, context);
-  launch_tiles<4, 2, 1, 2, true>(args, pairing, context);
+  const int rank = top_rank(args);
+  if (rank > 4 * kChunk) return launch_tiles<8, 1, 4, 2, Operands::in_turn>(args, pairing, context);
+  if (rank > 2 * kChunk) return launch_tiles<8, 1, 4, 2>(args, pairing, context);
+  if (rank > kChunk) {
+    const bool streams = double(columns) * args.rows.tokens >
+                         double(kOneWaveOutputsPerCore) * device::traits(context).cores;
+    if (streams) return launch_tiles<4, 2, 2, 2>(args, pairing, context);
+    return launch_tiles<8, 1, 2, 4>(args, pairing, context);
+  }
+  if (args.rows.tokens <= kFewTokens) return launch_tiles<8, 1, 1, 2>(args, pairing, context);
+  launch_tiles<4, 2, 1, 2>(args, pairing, context);
 }
 
 }  // namespace llm_kernels
