@@ -14,7 +14,10 @@ struct GatedSilu {
   struct Reader {
     typename Unchanged<Codec>::Reader gates, ups;
 
-    DEVICE const void* address() const { return together(gates.address(), ups.address()); }
+    template <class Use>
+    DEVICE auto addresses(Use use) {
+      return use(gates.cursor.from, ups.cursor.from);
+    }
 
     DEVICE Item again(int64_t item) const {
       return gated(Activation::silu, gates.again(item), ups.again(item));

@@ -17,7 +17,10 @@ struct CodeWriter {
   uint8_t* codes;
   float* scale_out;
 
-  DEVICE const void* address() const { return together(codes, scale_out); }
+  template <class Use>
+  DEVICE auto addresses(Use use) {
+    return use(codes, scale_out);
+  }
 
   template <class Share, class Reader>
   DEVICE float amax(Share& share, const Reader& reader) const {
@@ -125,7 +128,10 @@ struct Unchanged {
   struct Reader {
     typename Codec::Cursor cursor;
 
-    DEVICE const void* address() const { return cursor.from; }
+    template <class Use>
+    DEVICE auto addresses(Use use) {
+      return use(cursor.from);
+    }
     DEVICE Item again(int64_t item) const { return Codec::load(cursor, item, true); }
 
     template <class Share>

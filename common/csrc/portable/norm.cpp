@@ -52,8 +52,9 @@ struct Normalised {
     At input, residual, weight;
     float factor;
 
-    DEVICE const void* address() const {
-      return together(input.first, residual.first, weight.first);
+    template <class Use>
+    DEVICE auto addresses(Use use) {
+      return use(input.first, residual.first, weight.first);
     }
     DEVICE bool adds() const { return source.args.residual.data; }
     DEVICE bool weighs() const { return source.args.weight; }
@@ -127,7 +128,10 @@ struct Store {
   struct Writer {
     Cursor<T, kAligned> out;
 
-    DEVICE const void* address() const { return out.first; }
+    template <class Use>
+    DEVICE auto addresses(Use use) {
+      return use(out.first);
+    }
     DEVICE void prepare() {}
 
     template <class Share, class Reader>

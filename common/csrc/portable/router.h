@@ -44,7 +44,10 @@ class Router {
         logits_(row_of<T>(args.logits, token_) + group_.member()),
         own_(outputs(group_.member())) {}
 
-  DEVICE void await() const { await_inputs_alone(logits_, own_.weight, own_.id, own_.source_row); }
+  DEVICE void await() {
+    hold(own_.weight, own_.id, own_.source_row, own_.source, slots_);
+    await_inputs_alone(logits_, own_.weight, own_.id, own_.source_row);
+  }
 
   DEVICE int slots() const { return slots_; }
 
@@ -83,7 +86,8 @@ class Router {
 #pragma unroll 1
       for (int slot = member + kLanes; slot < args_.k; slot += kLanes)
         total += row.weights[chosen[slot]];
-      total = group_.sum(total);
+      const bool few = !Group<kLanes>::kBlock && args_.k <= kFewSlots;
+      total = few ? lanes_sum<least(kLanes, kFewSlots)>(total) : group_.sum(total);
       if (total > 0) divisor = total;  // a tiny sum has no finite reciprocal
     }
     int32_t padding = 0;
@@ -103,6 +107,8 @@ class Router {
   }
 
  private:
+  static constexpr int kFewSlots = 8;  // whose sum takes only as many lanes
+
   DEVICE bool holds(int i) const { return i * kLanes < args_.experts - group_.member(); }
 
   template <class Visit>
@@ -130,12 +136,13 @@ class Router {
   }
 
   DEVICE void softmax(float (&values)[kEach]) {
-    float top = -INFINITY, total = 0;
-    each([&](int i, int) { top = device::fmax(top, values[i]); });
+    // fmin makes a NaN +inf. An infinite top leaves only 0 and NaN, which fmax turns into 0.
+    float top = -INFINITY, total = 0, share = 1;
+    each([&](int i, int) { top = device::fmax(top, device::fmin(values[i], INFINITY)); });
     top = group_.max(top);
     each([&](int i, int) { total += values[i] = device::exp(values[i] - top); });
-    // A NaN, a +inf or a row of -inf makes the total NaN, which fmax turns into probabilities of 0.
-    const float share = 1 / group_.sum(total);
+    // Renormalising cancels the total, unless a bias needs the probabilities themselves.
+    if (!args_.renormalize || args_.bias.data) share = 1 / group_.sum(total);
     each([&](int i, int) { values[i] = device::fmax(values[i] * share, 0); });
   }
 

@@ -50,6 +50,7 @@ struct Share {
 //
 // source.at(row, first item) gives a reader, whose read(share) fills `held` and whose again(item)
 // makes any item after that. sink.at(row, first item) gives a writer, with write(share, reader).
+// The addresses(use) of either passes its pointers to `use`.
 template <class Source, class Sink, int kLanes, int kDepth>
 struct RowPass : Kernel {
   static constexpr bool kBlock = kLanes == kRowThreads;
@@ -70,7 +71,11 @@ struct RowPass : Kernel {
         Group<kLanes>(shared), reach, int(least<int64_t>(reach, INT32_MAX)), exists && member == 0};
     auto reader = source.at(row, member);
     auto writer = sink.at(row, member);
-    await_inputs_alone(reader.address(), writer.address());
+    const auto as_one = [](auto*&... addresses) {
+      if constexpr (kDepth == 2) hold(addresses...);  // four items leave no registers for that
+      return reinterpret_cast<const void*>((reinterpret_cast<uintptr_t>(addresses) | ...));
+    };
+    await_inputs_alone(reader.addresses(as_one), writer.addresses(as_one));
     writer.prepare();
     reader.read(share);
     writer.write(share, reader);
@@ -97,12 +102,6 @@ void launch_row_pass(const Source& source, const Sink& sink, int64_t rows, int64
     }
   }
   is_short ? run(Int<4>{}, Int<4>{}) : run(Int<kRowThreads>{}, Int<4>{});
-}
-
-// Several addresses as one, for await_inputs().
-template <class... Pointee>
-DEVICE const void* together(const Pointee*... addresses) {
-  return reinterpret_cast<const void*>((reinterpret_cast<uintptr_t>(addresses) | ...));
 }
 
 }  // namespace llm_kernels
