@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <limits>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -88,8 +89,8 @@ void Entry::launch(const void* argument, const Shape& shape, const Context& cont
   cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads),
                             shape.shared_bytes, static_cast<cudaStream_t>(context.stream),
                             attributes,         0};
-  const StreamEnd end(config.stream);
-  if (gpu.overlaps_launches() && end.favours_early_launch()) {
+  std::optional<StreamEnd> end;
+  if (gpu.overlaps_launches() && end.emplace(config.stream).favours_early_launch()) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -101,7 +102,7 @@ void Entry::launch(const void* argument, const Shape& shape, const Context& cont
   }
   void* arguments[] = {const_cast<void*>(argument)};
   check(cudaLaunchKernelExC(&config, function_, arguments), "launch a kernel");
-  end.note_own_kernel();
+  if (end) end->note_own_kernel();
 }
 
 }  // namespace llm_kernels::device
