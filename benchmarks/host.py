@@ -11,7 +11,7 @@ from .workloads import awq, fp8, lora, moe, rotary
 
 
 def host_times() -> dict[str, dict[str, float]]:
-    return {name: {"ours": on_host(ours), "vllm": on_host(vllm)} for name, ours, vllm in _calls()}
+    return {name: on_host(ours=ours, vllm=vllm) for name, ours, vllm in _calls()}
 
 
 def _calls() -> Iterator[tuple[str, Call, Call]]:

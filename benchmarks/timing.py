@@ -38,17 +38,21 @@ def on_device(calls: Sequence[Call], between: Call | None = None) -> float:
     return float(median(a.elapsed_time(b) for a, b in pairwise(marks))) * 1000 / launches
 
 
-def on_host(call: Call) -> float:
-    """The median time that an eager call keeps the host, in bursts too short to fill the queue."""
+def on_host(**calls: Call) -> dict[str, float]:
+    """The median time that each eager call keeps the host, in bursts too short to fill the queue.
 
-    def burst() -> float:
+    The calls take turns, since the host's speed drifts.
+    """
+
+    def burst(call: Call) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(200):
             call()
         return (time.perf_counter() - start) / 200 * 1e6
 
-    return median(burst() for _ in range(25))
+    rounds = [{name: burst(call) for name, call in calls.items()} for _ in range(25)]
+    return {name: median(times[name] for times in rounds) for name in calls}
 
 
 def bandwidth() -> float:
