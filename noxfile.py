@@ -13,7 +13,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from devtools import ascend, cuda, release, rocm, sanitizers, wheels, xpu
+from devtools import ascend, compute_sanitizer, cuda, release, rocm, sanitizers, wheels, xpu
 from devtools.environment import Environment, for_device, managed, option_parser, requirements
 
 nox.options.sessions = ["test"]
@@ -88,10 +88,7 @@ def test_cuda(session: nox.Session) -> None:
 def sanitize_cuda(session: nox.Session) -> None:
     """Run the conformance suite under compute-sanitizer's memcheck and racecheck."""
     environment, arguments = _with_cuda_backend(session, "test")
-    for tool in ("memcheck", "racecheck"):
-        options = (f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=llm_kernels")
-        tests = ("-m", "pytest", "--backend=cuda", *SECOND_PASS, *(arguments or BACKEND_TESTS))
-        environment.run("compute-sanitizer", *options, environment.python, *tests)
+    compute_sanitizer.test(environment, arguments, BACKEND_TESTS)
 
 
 @nox.session(name="test-rocm")

@@ -27,6 +27,24 @@ def pytest_addoption(parser):
         "or 'reference' for LLM_KERNELS_FALLBACK=reference on CPU tensors",
     )
     parser.addoption(
+        "--data-on-cpu",
+        action="store_true",
+        help="make the test data and run the reference on the CPU, even for a CUDA or ROCm device",
+    )
+    parser.addoption(
+        "--shard",
+        type=int,
+        nargs=2,
+        metavar=("I", "N"),
+        help="of the chosen tests, run every Nth from number I on, counting from 0",
+    )
+    parser.addoption(
+        "--thread-calls",
+        type=int,
+        default=10_000,
+        help="the fewest calls that the test of threads makes once it is warm (default: 10000)",
+    )
+    parser.addoption(
         "--property-examples",
         type=int,
         help="how many examples each property test draws (default: a few, for a quick run)",
@@ -52,11 +70,18 @@ def served_device_type(name):
     return loaded.get(name)
 
 
+@pytest.hookimpl(trylast=True)  # after -m and -k
 def pytest_collection_modifyitems(config, items):
+    kept = list(items)
     if served_device_type(config.getoption("backend")) == "cpu":
-        dropped = [item for item in items if item.get_closest_marker("accelerator")]
-        config.hook.pytest_deselected(items=dropped)
-        items[:] = [item for item in items if not item.get_closest_marker("accelerator")]
+        kept = [item for item in kept if not item.get_closest_marker("accelerator")]
+    if shard := config.getoption("shard"):
+        first, step = shard
+        if not 0 <= first < step:
+            raise pytest.UsageError(f"--shard I N needs 0 <= I < N, got {first} {step}")
+        kept = kept[first::step]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from .rig import Rig  # noqa: E402
 
 @pytest.fixture
 def rig(device, request):
-    return Rig(device, seed=request.node.name)
+    return Rig(device, request.node.name, request.config.getoption("data_on_cpu"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -26,10 +26,10 @@ def _pools(device):
 class Rig:
     """Data and expected results live on `home`; only `run` touches the device under test."""
 
-    def __init__(self, device, seed):
+    def __init__(self, device, seed, data_on_cpu=False):
         self.device = device
         # Other accelerators may lack float64 or fp8 casts.
-        self.home = device if device.type == "cuda" else torch.device("cpu")
+        self.home = device if device.type == "cuda" and not data_on_cpu else torch.device("cpu")
         self.random = random.Random(seed)
         self._normal, self._whole = _pools(self.home)
         self._last = None

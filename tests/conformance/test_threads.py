@@ -15,7 +15,7 @@ from .compare import assert_agree, bits
 from .graphs import synchronize
 from .samples import SAMPLES, sample
 
-THREADS, CALLS = 8, 10_000
+THREADS = 8
 # Two threads take each. On an accelerator, the last needs scratch memory in every op that has any.
 HOST_TOKENS, DEVICE_TOKENS = (1, 3, 8, 40), (1, 24, 300, 2100)
 # Bytes of growth that are no leak. With glibc, fragments move the resident size by up to 3 MB, and
@@ -62,7 +62,7 @@ def bytes_in_use(device):
 
 
 @pytest.mark.large
-def test_eight_threads_get_right_results_and_memory_does_not_grow(rig):
+def test_eight_threads_get_right_results_and_memory_does_not_grow(rig, pytestconfig):
     api, on_host = torch.get_device_module(rig.device), rig.device.type == "cpu"
     token_counts = 2 * (HOST_TOKENS if on_host else DEVICE_TOKENS)
     jobs = [[Job(rig, name, tokens) for name in SAMPLES] for tokens in token_counts]
@@ -77,9 +77,9 @@ def test_eight_threads_get_right_results_and_memory_does_not_grow(rig):
             for job in jobs[thread] * rounds:
                 job.run()
 
-    used = []
+    used, calls = [], pytestconfig.getoption("thread_calls")
     with ThreadPoolExecutor(THREADS) as pool:
-        for rounds in (3, math.ceil(CALLS / THREADS / len(SAMPLES))):  # the first fill the caches
+        for rounds in (3, math.ceil(calls / THREADS / len(SAMPLES))):  # the first fill the caches
             list(pool.map(work, range(THREADS), [rounds] * THREADS))
             used.append(bytes_in_use(rig.device))
 

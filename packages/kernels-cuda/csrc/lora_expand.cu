@@ -113,11 +113,15 @@ struct TileExpand : Kernel {
                                                     i < 2 || job < jobs ? slice.rank - rank : 0);
       }
       if constexpr (kBatch > 1) device::keep_load_order();
+      // Rounding only those that exist has the next loads wait for the weights, which costs 4%.
+      Pack<T, 8> rows[kBatch][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) rows[i / 2][i % 2] = rounded<T>(loaded[i / 2][i % 2]);
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
         const int job = first_job + b * kWarps;
         if (b > 0 && job >= jobs) break;
-        const auto top = rounded<T>(loaded[b][0]), low = rounded<T>(loaded[b][1]);
+        const auto& [top, low] = rows[b];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           staged[job][i][lane()] = {top.words[2 * i], low.words[2 * i], top.words[2 * i + 1],
