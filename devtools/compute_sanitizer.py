@@ -25,11 +25,11 @@ _OPTIONS = (
 _SUITE = ("--data-on-cpu", "--thread-calls=1", "-m", "not model and not huge and not compile")
 # memcheck sees no overrun within the blocks that torch cuts tensors from. Graphs need those blocks.
 _UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-_ONE_BLOCK_FILLS_8_GB = "test_alignment_into_the_longest_buffer"  # takes minutes under memcheck
+_ONE_WARP_FILLS_8_GB = "test_alignment_into_the_longest_buffer"  # takes minutes under memcheck
 _PASSES = {
     "memcheck": _Pass("memcheck", _SUITE, 8),
     "racecheck": _Pass("racecheck", _SUITE, 8),
-    "huge": _Pass("memcheck", ("-m", "huge", "-k", f"not {_ONE_BLOCK_FILLS_8_GB}"), 1),
+    "huge": _Pass("memcheck", ("-m", "huge", "-k", f"not {_ONE_WARP_FILLS_8_GB}"), 1),
     "uncached": _Pass("memcheck", ("-k", "test_property"), 3, _UNCACHED),
 }
 
