@@ -15,16 +15,13 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from devtools import ascend, compute_sanitizer, cuda, release, rocm, sanitizers, wheels, xpu
 from devtools.environment import Environment, for_device, managed, option_parser, requirements
+from devtools.suite import BACKEND_TESTS, SECOND_PASS, selection
 
 nox.options.sessions = ["test"]
 nox.options.default_venv_backend = "none"
 
-# What is worth repeating on a backend's fallback kernels.
-SECOND_PASS = ["-m", "not model and not huge and not compile"]
 # In parallel, but a file at a time, so that the huge cases do not run at once.
 BY_FILE = ["-q", "-nauto", "--maxprocesses=4", "--dist=loadfile"]
-# The tests that every backend runs.
-BACKEND_TESTS = ("tests/conformance", "tests/test_bench_cases.py", "tests/test_gradients.py")
 NO_GPU = (
     "No {vendor} GPU was found: the Python that runs nox must have {torch} build of torch that "
     "sees one. `nox -s build-{name}` needs neither"
@@ -88,7 +85,7 @@ def test_cuda(session: nox.Session) -> None:
 def sanitize_cuda(session: nox.Session) -> None:
     """Run the conformance suite under compute-sanitizer's memcheck and racecheck."""
     environment, arguments = _with_cuda_backend(session, "test")
-    compute_sanitizer.test(environment, arguments, BACKEND_TESTS)
+    compute_sanitizer.test(environment, arguments)
 
 
 @nox.session(name="test-rocm")
@@ -322,5 +319,4 @@ def _pytest(
     **variables: str,
 ) -> None:
     """Runs the tests in `paths`, unless the arguments name others."""
-    default_paths = f"--override-ini=testpaths={' '.join(paths)}"
-    environment.module("pytest", f"--backend={backend}", default_paths, *arguments, **variables)
+    environment.module("pytest", *selection(backend, paths), *arguments, **variables)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from .environment import Environment, option_parser
+from .suite import SECOND_PASS, selection
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ _OPTIONS = (
     "--show-backtrace=device",  # the host's keeps Python's frames alive, and so their tensors
 )
 # The sanitizer slows torch's launches too, and the reference makes most of them.
-_SUITE = ("--data-on-cpu", "--thread-calls=1", "-m", "not model and not huge and not compile")
+_SUITE = ("--data-on-cpu", "--thread-calls=1", *SECOND_PASS)
 # memcheck sees no overrun within the blocks that torch cuts tensors from. Graphs need those blocks.
 _UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 _ONE_WARP_FILLS_8_GB = "test_alignment_into_the_longest_buffer"  # takes minutes under memcheck
@@ -34,15 +35,14 @@ _PASSES = {
 }
 
 
-def test(environment: Environment, arguments: list[str], paths: tuple[str, ...]) -> None:
-    """Runs every pass over `paths`, or those that `--only` names. Other arguments go to pytest."""
+def test(environment: Environment, arguments: list[str]) -> None:
+    """Runs every pass, or those that `--only` names. Other arguments go to pytest."""
     parser = option_parser()
     parser.add_argument("--only", choices=list(_PASSES), action="append")
     parser.add_argument("--shards", type=int)
     options, arguments = parser.parse_known_args(arguments)
     if options.shards is not None and options.shards < 1:
         parser.error("--shards must be at least 1")
-    arguments = [f"--override-ini=testpaths={' '.join(paths)}", *arguments]
     for name in options.only or _PASSES:
         chosen = _PASSES[name]
         shards = options.shards or min(chosen.most_shards, os.cpu_count() or 1)
@@ -59,6 +59,6 @@ def test(environment: Environment, arguments: list[str], paths: tuple[str, ...])
 
 def _run(environment: Environment, chosen: _Pass, arguments: list[str]) -> None:
     options = (f"--tool={chosen.tool}", *_OPTIONS)
-    pytest = (str(environment.python), "-m", "pytest", "-q", "--backend=cuda", *chosen.arguments)
+    pytest = (str(environment.python), "-m", "pytest", "-q", *selection("cuda"), *chosen.arguments)
     variables = {"OMP_NUM_THREADS": "2", **chosen.variables}
     environment.run("compute-sanitizer", *options, *pytest, *arguments, **variables)
