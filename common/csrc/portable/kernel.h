@@ -23,10 +23,16 @@ struct Kernel {
   struct Shared {};
 };
 
+// One value that needs all of these addresses to be worked out.
+template <class... Pointee>
+DEVICE uintptr_t merged(const Pointee*... addresses) {
+  return (reinterpret_cast<uintptr_t>(addresses) | ... | 0);
+}
+
 // Arithmetic ahead of a wait is free, so a wait is told the addresses of the first accesses.
 template <class... Pointee>
 DEVICE void await_with(const Pointee*... addresses) {
-  device::await_previous((reinterpret_cast<uintptr_t>(addresses) | ... | 0));
+  device::await_previous(merged(addresses...));
 }
 
 // Precedes a wait, with what is needed only long after it.

@@ -73,7 +73,7 @@ struct RowPass : Kernel {
     auto writer = sink.at(row, member);
     const auto as_one = [](auto*&... addresses) {
       if constexpr (kDepth == 2) hold(addresses...);  // four items leave no registers for that
-      return reinterpret_cast<const void*>((reinterpret_cast<uintptr_t>(addresses) | ...));
+      return reinterpret_cast<const void*>(merged(addresses...));
     };
     await_inputs_alone(reader.addresses(as_one), writer.addresses(as_one));
     writer.prepare();

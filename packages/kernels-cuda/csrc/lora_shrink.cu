@@ -41,8 +41,7 @@ struct TileShrink : Kernel {
   int block_columns;
 
   static DEVICE void publish(const Sums& sums, Shared& shared) {
-    const int turn = warp() / Feed::kBands,
-              row = warp() % Feed::kBands * kBandRows + fragment_row();
+    const int turn = warp() / Feed::kBands, row = first_band_row<Feed>();
 #pragma unroll
     for (int i = 0; i < kBandRows / 8 * (kRanks / 8); ++i) {
       const int eight = i / (kRanks / 8), n = i % (kRanks / 8);
@@ -157,19 +156,25 @@ struct TileShrink : Kernel {
 // Clusters of four or more leave gaps: on an H200, a load of 0.81 runs at once and 0.97 does not.
 constexpr double kOneClusteredWave = 0.85;
 
+// What the plans for one call have in common.
+struct Job {
+  const ShrinkArgs& args;
+  Pairing pairing;
+  Context& context;
+  Pieces ranks;
+};
+
 // A launch with one feed. Its load is its blocks over those that the GPU holds.
 template <class Feed>
 class Plan {
  public:
   // Splits the hidden dimension as far as the load stays within one wave, and within `most_load`.
-  Plan(const ShrinkArgs& args, Pairing pairing, Context& context, double most_load = INFINITY)
-      : args_(args),
-        pairing_(pairing),
-        context_(context),
-        ranks_(args, [](const LoraSlice& slice) { return slice.rank; }),
-        rank_blocks_(ceil_div(ranks_.total(), Feed::kRanks)),
-        units_(ceil_div(args.slices[0].width, kUnit)) {
-    const device::Traits& gpu = device::traits(context);
+  explicit Plan(const Job& job, double most_load = INFINITY)
+      : job_(job),
+        rank_blocks_(ceil_div(job.ranks.total(), Feed::kRanks)),
+        units_(ceil_div(job.args.slices[0].width, kUnit)) {
+    const ShrinkArgs& args = job.args;
+    const device::Traits& gpu = device::traits(job.context);
     const int resident = least<int>(Feed::kResidentBlocks, gpu.shared_bytes / kSharedBytes);
     if (resident == 0) return;
     load_ = double(likely_tiles(args.rows, Feed::kRows) * rank_blocks_) / (resident * gpu.cores);
@@ -185,20 +190,25 @@ class Plan {
 
   // The share of the GPU that is busy, over all waves.
   double efficiency() const {
-    return std::isinf(load_) ? 0 : load() / std::ceil(load() / one_wave(args_.rows));
+    return std::isinf(load_) ? 0 : load() / std::ceil(load() / one_wave(job_.args.rows));
   }
 
   void launch() const {
     const int block_columns = int(round_up(ceil_div(units_, 1 << split_log_), 2)) * kUnit;
-    with_half_type(args_.type, [&](auto element) {
+    with_half_type(job_.args.type, [&](auto element) {
       using Chosen = TileShrink<decltype(element), Feed>;
-      const typename Chosen::Rows tiler(args_.rows);
-      device::launch(
-          Chosen{
-              {}, args_, pairing_, tiler, ranks_, Divisor(rank_blocks_), split_log_, block_columns},
-          {tiler.slots() * rank_blocks_ << split_log_, Chosen::kThreads, kSharedBytes,
-           1 << split_log_},
-          context_);
+      const typename Chosen::Rows tiler(job_.args.rows);
+      device::launch(Chosen{{},
+                            job_.args,
+                            job_.pairing,
+                            tiler,
+                            job_.ranks,
+                            Divisor(rank_blocks_),
+                            split_log_,
+                            block_columns},
+                     {tiler.slots() * rank_blocks_ << split_log_, Chosen::kThreads, kSharedBytes,
+                      1 << split_log_},
+                     job_.context);
     });
   }
 
@@ -207,10 +217,7 @@ class Plan {
 
   double load() const { return load_ * (1 << split_log_); }
 
-  const ShrinkArgs& args_;
-  Pairing pairing_;
-  Context& context_;
-  Pieces ranks_;
+  const Job& job_;
   int64_t rank_blocks_, units_;
   double load_ = INFINITY;
   int split_log_ = 0;
@@ -231,23 +238,24 @@ constexpr int kUntiledOutputsPerCore = 8;
 // Small tiles have the least latency, as long as clusters can split them within one wave. Larger
 // ones read the operands less often. The loads at which they take over are measured on an H200.
 void launch_best(const ShrinkArgs& args, Pairing pairing, Context& context) {
-  const int64_t ranks = Pieces(args, [](const LoraSlice& slice) { return slice.rank; }).total();
+  const Job job{args, pairing, context, {args, [](const LoraSlice& slice) { return slice.rank; }}};
+  const int64_t ranks = job.ranks.total();
   const bool few =
       args.rows.tokens * ranks <= kUntiledOutputsPerCore * device::traits(context).cores;
   if (few || args.type == Float::f32 || !wide_operands(args) || !short_strides(args) ||
       !can_tile(args.rows)) {
     return launch_portable(args, pairing, context);
   }
-  const Plan<DirectFeed> direct(args, pairing, context);
+  const Plan<DirectFeed> direct(job);
   if (direct.unsplit_load() <= (ranks <= 16 ? 0.55 : 0.21)) return direct.launch();
   // More than two of these blocks on a core do not repay a split.
-  if (ranks <= 16) return Plan<Staged16>(args, pairing, context, 0.45).launch();
-  const Plan<Staged32> narrow(args, pairing, context);
+  if (ranks <= 16) return Plan<Staged16>(job, 0.45).launch();
+  const Plan<Staged32> narrow(job);
   if (ranks <= 32 || narrow.unsplit_load() <= 0.28) return narrow.launch();
-  const Plan<OnePerCore> one(args, pairing, context);
+  const Plan<OnePerCore> one(job);
   if (2 * one.unsplit_load() <= one_wave(args.rows)) return one.launch();
-  const Plan<TwoPerCore> two(args, pairing, context);
-  const Plan<ThreePerCore> three(args, pairing, context);
+  const Plan<TwoPerCore> two(job);
+  const Plan<ThreePerCore> three(job);
   two.efficiency() >= three.efficiency() ? two.launch() : three.launch();
 }
 

@@ -10,6 +10,12 @@ namespace llm_kernels {
 
 constexpr int kUnit = 32;  // columns that a 16-byte load by each lane covers
 
+// The first of the tile's rows that this lane multiplies.
+template <class Feed>
+DEVICE int first_band_row() {
+  return warp() % Feed::kBands * (Feed::kRows / Feed::kBands) + fragment_row();
+}
+
 // A warp's products of kRows rows with kRanks rows of weights.
 template <class T, int kRows, int kRanks>
 struct WarpSums {
@@ -142,7 +148,7 @@ struct StagedFeed {
 #pragma unroll
     for (int stage = 0; stage < kStages - 1; ++stage) request(stage, stage * kColumns);
 
-    const int first_row = warp() % kBands * (kRows / kBands) + fragment_row();
+    const int first_row = first_band_row<StagedFeed>();
     const int pack = place(fragment_row(), warp() / kBands * 4 + fragment_part());
 #pragma unroll 1
     for (int column = 0, stage = 0, spent = kStages - 1; column < extent.columns;
