@@ -22,6 +22,8 @@ nox.options.default_venv_backend = "none"
 
 # In parallel, but a file at a time, so that the huge cases do not run at once.
 BY_FILE = ["-q", "-nauto", "--maxprocesses=4", "--dist=loadfile"]
+# For an emulated device. Tracing sees only the spec's fakes, which are the same for every backend.
+EMULATED = "not large and not compile"
 NO_GPU = (
     "No {vendor} GPU was found: the Python that runs nox must have {torch} build of torch that "
     "sees one. `nox -s build-{name}` needs neither"
@@ -119,7 +121,7 @@ def test_portable(session: nox.Session) -> None:
     with ThreadPoolExecutor() as pool:  # each build is one translation unit
         backends = list(pool.map(partial(xpu.build_portable, environment, icpx), widths))
     variables = xpu.runtime_variables(icpx) | xpu.KEEP_COMPILED_KERNELS | {"OMP_NUM_THREADS": "1"}
-    chosen = ["-q", "-m", "not large", "-nauto", "--maxprocesses=8", "--dist=worksteal", *arguments]
+    chosen = ["-q", "-m", EMULATED, "-nauto", "--maxprocesses=8", "--dist=worksteal", *arguments]
     for width, backend in zip(widths, backends, strict=True):
         installed = wheels.install(environment, f"portable-{width}", [*core, backend])
         session.log(f"Sub-groups of {width}")
@@ -144,8 +146,7 @@ def test_ascend_host(session: nox.Session) -> None:
     launches.write_text("")
     shared = {"ASCEND_HOST_LAUNCHES": str(launches), "OMP_NUM_THREADS": "1"}
 
-    # Tracing sees only the spec's fakes, which are the same for every backend.
-    chosen = "not large and not huge and not model and not compile"
+    chosen = f"{EMULATED} and not huge and not model"
     small = ["-q", "-n", "auto", "--dist=worksteal", "-m", chosen]
     suite = ("tests/conformance", "tests/ascend/interpreted")
     arguments = [*small, *session.posargs]
