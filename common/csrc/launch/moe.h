@@ -71,6 +71,15 @@ struct MoeSumArgs {
   int64_t experts;
 };
 
+// Each slot is multiplied by its weight, in fp32. The weight of a slot that is not read has no
+// effect.
+struct WeightedSumArgs : MoeSumArgs {
+  const void* weights;  // [tokens, k] of `weights_type`
+  int64_t weights_token_stride, weights_slot_stride;
+  Float weights_type;
+};
+
+void launch(const WeightedSumArgs& args, Context& context);
 void launch(const TopkArgs& args, Context& context);
 void launch(const MoeAlignArgs& args, Context& context);
 void launch(const MoeRouteArgs& args, Context& context);  // only where a backend fuses

@@ -23,6 +23,20 @@ struct RmsNormFp8Args {
   Fp8PerTokenArgs quant;
 };
 
+// The norm with weight_offset + weight, added in fp32, in place of the weight. That is not null
+// here, and is of `weight_type`, which is `type` or f32.
+struct OffsetNormArgs : RmsNormArgs {
+  Float weight_type;
+  float weight_offset;
+};
+
+struct OffsetNormFp8Args {
+  OffsetNormArgs norm;
+  Fp8PerTokenArgs quant;
+};
+
+void launch(const OffsetNormArgs& args, Context& context);
+void launch(const OffsetNormFp8Args& args, Context& context);
 void launch(const RmsNormArgs& args, Context& context);
 void launch(const RmsNormFp8Args& args, Context& context);  // only where a backend fuses
 

@@ -21,6 +21,25 @@ struct RotaryArgs {
   bool neox, inverse;
 };
 
+// M-RoPE: a token has three positions, of time, height and width, and each pair takes its angle
+// from one of them. A token is left as it is unless all three lie in the cache.
+struct MropeArgs : RotaryArgs {
+  int64_t axis_stride;                // from one of a token's positions to the next
+  int32_t height_pairs, width_pairs;  // the others are those of time
+  bool interleaved;
+};
+
+// Which of the three positions a pair takes.
+static constexpr int axis_of(const MropeArgs& args, int32_t pair) {
+  if (args.interleaved) {
+    const int axis = pair % 3;
+    return pair / 3 < (axis == 1 ? args.height_pairs : args.width_pairs) ? axis : 0;
+  }
+  const int32_t first_of_width = int32_t(args.pairs) - args.width_pairs;
+  return (pair >= first_of_width - args.height_pairs) + (pair >= first_of_width);
+}
+
+void launch(const MropeArgs& args, Context& context);
 void launch(const RotaryArgs& args, Context& context);
 
 }  // namespace llm_kernels
