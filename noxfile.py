@@ -214,6 +214,13 @@ def lint(session: nox.Session) -> None:
 
 
 @nox.session
+def derive(session: nox.Session) -> None:
+    """Rewrite the docs' table of tiers and the stub for type checkers, after adding an op."""
+    environment = managed(session).with_folder(wheels.source_of("kernels-common") / "src")
+    environment.module("devtools.derived")
+
+
+@nox.session
 def build(session: nox.Session) -> None:
     """Write every wheel that this machine's toolchains allow into dist/."""
     environment = managed(session, "build")

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from . import timing
 from .workloads import Workload
 
-MOST_SETS = 64
-# Input sets take turns until they fill the cache this many times over, or there are MOST_SETS.
+MAX_SETS = 64
+# Input sets take turns until they fill the cache this many times over, or there are MAX_SETS.
 CACHE_FILLS = 6
 
 
@@ -31,24 +30,22 @@ def check(
 ) -> dict[str, str]:
     """Says why each peer that refuses the case or gets it wrong is left out. Raises if we do."""
 
-    def answer(contender: str) -> Sequence[Tensor]:
-        torch.manual_seed(0)
-        inputs = workload(*shape)
+    def answer(contender: str) -> Workload:
+        inputs = workload(shape)
         getattr(inputs, contender)()
-        return inputs.result()
+        return inputs
 
     expected, left_out = answer("reference"), {}
-    for contender in contenders:
-        limit = workload.tolerance if contender == "ours" else workload.peer_tolerance
+    if problem := expected.op.disagreement(answer("ours").call, expected.call):
+        raise RuntimeError(f"{workload.name} {shape}: {problem}")
+    for peer in set(contenders) - {"ours"}:
         try:
-            for got, wanted in zip(answer(contender), expected, strict=True):
+            for got, wanted in zip(answer(peer).result(), expected.result(), strict=True):
                 error = float((got.double() - wanted.double()).norm() / wanted.double().norm())
-                if not error <= limit:
+                if not error <= workload.peer_tolerance:
                     raise RuntimeError(f"its result is off by {error:.2g}")
         except RuntimeError as failure:
-            if contender == "ours":
-                raise RuntimeError(f"{workload.name} {shape}: {failure}") from failure
-            left_out[contender] = str(failure).partition("\n")[0]
+            left_out[peer] = str(failure).partition("\n")[0]
     return left_out
 
 
@@ -57,8 +54,8 @@ def input_sets(workload: type[Workload], shape: Sequence[Any]) -> tuple[list[Wor
     room = CACHE_FILLS * torch.cuda.get_device_properties().L2_cache_size
     sets: list[Workload] = []
     moved = 0
-    while len(sets) < 2 or (moved < room and len(sets) < MOST_SETS):
-        sets.append(workload(*shape))
+    while len(sets) < 2 or (moved < room and len(sets) < MAX_SETS):
+        sets.append(workload(shape, seed=len(sets)))
         moved += sets[-1].moved()
     return sets, moved // len(sets)
 
@@ -68,7 +65,7 @@ def measure(workload: type[Workload], shape: Sequence[Any], contenders: Sequence
     left_out = check(workload, shape, present)
     sets, moved = input_sets(workload, shape)
     plain = torch.zeros(32, device="cuda").neg_
-    plain_time = timing.on_device([plain] * MOST_SETS)
+    plain_time = timing.on_device([plain] * MAX_SETS)
     result = Result(workload.name, shape, shape in workload.odd_shapes, moved, {}, {}, left_out)
     for contender in (name for name in present if name not in left_out):
         calls = [getattr(inputs, contender) for inputs in sets]

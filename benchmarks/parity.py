@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, float32
 
 import llm_kernels as K
+from kernels_common._examples import Data
 
 from .workloads.awq import Awq
-from .workloads.base import normal, output
 
-_SIDE = 4096
+_SIDE, _GPU = 4096, torch.device("cuda")
 
 Pair = tuple[str, tuple[Tensor, ...], tuple[Tensor, ...]]
 
@@ -26,6 +26,7 @@ def differing_bytes() -> dict[str, int]:
 
 
 def _pairs() -> Iterator[Pair]:
+    normal = Data(_GPU).normal
     for dtype in (torch.bfloat16, torch.float16, float32):
         # Rows span many magnitudes, down to those that meet the floor of the per-token scale.
         sizes = torch.logspace(-5, 2, _SIDE, device="cuda")[:, None]
@@ -39,14 +40,14 @@ def _pairs() -> Iterator[Pair]:
         yield from _fp8(special, x)
     for powers in (False, True):
         yield _per_group(normal(_SIDE, _SIDE), powers)
-    awq = Awq(_SIDE, _SIDE, 128)
-    theirs = torch.ops._C.awq_dequantize(*awq.inputs, 0, 0, 0)
-    yield "awq float16", (K.awq_dequantize(*awq.inputs),), (theirs,)
+    awq = Awq((_SIDE // 128, _SIDE, 128))
+    awq.vllm()
+    yield "awq float16", (K.awq_dequantize(awq.qweight, awq.scales, awq.zeros),), (awq.out,)
 
 
 def _per_group(x: Tensor, powers: bool) -> Pair:
-    codes = output(*x.shape, dtype=torch.float8_e4m3fn)
-    scales = output(len(x), x.size(1) // 128, dtype=float32)
+    codes = Data(_GPU).output(*x.shape, dtype=torch.float8_e4m3fn)
+    scales = Data(_GPU).output(len(x), x.size(1) // 128, dtype=float32)
     torch.ops._C.per_token_group_fp8_quant(
         x, codes, scales, 128, 1e-10, -448, 448, powers, False, False
     )
@@ -55,7 +56,7 @@ def _per_group(x: Tensor, powers: bool) -> Pair:
 
 
 def _fp8(data: str, x: Tensor) -> Iterator[Pair]:
-    vllm, codes = torch.ops._C, output(*x.shape, dtype=torch.float8_e4m3fn)
+    vllm, codes = torch.ops._C, Data(_GPU).output(*x.shape, dtype=torch.float8_e4m3fn)
     for mode, blocks in (("static", (1,)), ("block-static", (len(x) // 2, x.size(1) // 128))):
         scale = torch.rand(blocks, device="cuda") / 8 + 0.01
         vllm.static_scaled_fp8_quant(codes, x, scale, None)
@@ -65,7 +66,7 @@ def _fp8(data: str, x: Tensor) -> Iterator[Pair]:
     vllm.dynamic_scaled_fp8_quant(codes, x, scale)
     yield f"fp8 per-tensor {data}", K.scaled_fp8_quant(x), (codes, scale)
 
-    scale = output(len(x), 1, dtype=float32)
+    scale = Data(_GPU).output(len(x), 1, dtype=float32)
     for mode, bound in (("per-token", None), ("bounded", torch.full((1,), 2.5, device="cuda"))):
         vllm.dynamic_per_token_scaled_fp8_quant(codes, x, scale, bound)
         ours = K.scaled_fp8_quant(x, per_token=True, scale_ub=bound)

@@ -1,7 +1,7 @@
 """Which tests a session asks pytest for."""
 
 # The tests that every backend runs.
-BACKEND_TESTS = ("tests/conformance", "tests/test_bench_cases.py", "tests/test_gradients.py")
+BACKEND_TESTS = ("tests/conformance", "tests/test_gradients.py")
 # What is worth repeating on a backend's fallback kernels, or under a sanitizer.
 SECOND_PASS = ["-m", "not model and not huge and not compile"]
 

@@ -10,8 +10,9 @@ import llm_kernels
 from llm_kernels.compat import sglang, vllm
 
 PUBLIC = [getattr(llm_kernels, name) for name in llm_kernels.__all__ if name.islower()]
-# tests/models/test_smollm2.py runs the first, and tests/vllm_plugin/test_layers.py the second.
-SCRIPTS = {"transformers.md": 1, "vllm.md": 1}
+# tests/models/test_smollm2.py runs the first, tests/vllm_plugin/test_layers.py the second, and
+# test_extending.py the rest.
+SCRIPTS = {"transformers.md": 1, "vllm.md": 1, "extending.md": 2}
 
 
 def run(text, name, names):

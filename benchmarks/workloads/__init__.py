@@ -1,6 +1,6 @@
 """The ops under test, each with its shapes and contenders."""
 
-from . import activation, awq, fp8, lora, moe, norm, rotary, routing
+from . import activation, awq, fp8, lora, moe, norm, rotary
 from .base import Workload
 
 __all__ = ["WORKLOADS", "Workload"]
@@ -24,10 +24,10 @@ WORKLOADS: dict[str, type[Workload]] = {
         activation.Silu,
         activation.Gelu,
         activation.PerGroup,
-        routing.Sigmoid,
-        routing.Grouped,
+        moe.Sigmoid,
+        moe.Grouped,
         norm.AddNormFp8,
         activation.SiluFp8,
-        routing.Route,
+        moe.Route,
     )
 }

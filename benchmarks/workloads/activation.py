@@ -3,13 +3,10 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, float8_e4m3fn, float32
+from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-import llm_kernels as K
-from kernels_common import OPS
-
-from .base import TOKENS, Workload, compiled, normal, output, size_of
+from .base import TOKENS, Workload, compiled
 from .fp8 import FP8_MAX, codes
 
 _EPS = 1e-10
@@ -30,83 +27,43 @@ class _Gated(Workload):
     fields = "tokens, width"
     shapes = tuple((tokens, 14336) for tokens in TOKENS)
     odd_shapes = ((7, 2880), (200, 1536), (3000, 8960))
-    tolerance = 1e-3
-
-    def __init__(self, tokens: int, width: int) -> None:
-        self.x, self.out = normal(tokens, 2 * width), output(tokens, width)
-
-    def result(self) -> list[Tensor]:
-        return [self.out]
-
-    def moved(self) -> int:
-        return size_of(self.x, self.out)
 
 
 class Silu(_Gated):
     name = "silu_and_mul"
 
-    def ours(self) -> None:
-        K.silu_and_mul(self.x, out=self.out)
-
     def vllm(self) -> None:
-        torch.ops._C.silu_and_mul(self.out, self.x)
+        torch.ops._C.silu_and_mul(self.out, self.input)
 
     def sglang(self) -> None:
-        torch.ops.sgl_kernel.silu_and_mul(self.out, self.x)
+        torch.ops.sgl_kernel.silu_and_mul(self.out, self.input)
 
     def compiled(self) -> None:
-        self.out = compiled(_gated)(silu, self.x)
-
-    def reference(self) -> None:
-        OPS[self.name].reference(self.out, self.x)
+        self.out = compiled(_gated)(silu, self.input)
 
 
 class Gelu(_Gated):
     name = "gelu_and_mul"
 
-    def ours(self) -> None:
-        K.gelu_and_mul(self.x, out=self.out)
-
     def vllm(self) -> None:
-        torch.ops._C.gelu_and_mul(self.out, self.x)
+        torch.ops._C.gelu_and_mul(self.out, self.input)
 
     def sglang(self) -> None:
-        torch.ops.sgl_kernel.gelu_and_mul(self.out, self.x)
+        torch.ops.sgl_kernel.gelu_and_mul(self.out, self.input)
 
     def compiled(self) -> None:
-        self.out = compiled(_gated)(gelu, self.x)
-
-    def reference(self) -> None:
-        OPS[self.name].reference(self.out, self.x, False)
+        self.out = compiled(_gated)(gelu, self.input)
 
 
 class _Grouped(Workload):
-    fields = "tokens, width, group"
+    fields = "tokens, hidden, group_size"
+    fixed = dict(eps=_EPS)
     odd_shapes = ((7, 2880, 64), (200, 1536, 128), (3000, 8960, 128))
-
-    parts = 1  # of the input, each as wide as the output
-
-    def __init__(self, tokens: int, width: int, group: int) -> None:
-        self.x = normal(tokens, self.parts * width)
-        self.out, self.group = output(tokens, width, dtype=float8_e4m3fn), group
-        self.scales = output(tokens, width // group, dtype=float32)
-
-    def reference(self) -> None:
-        OPS[self.name].reference(self.out, self.scales, self.x, self.group, _EPS, False)
-
-    def result(self) -> list[Tensor]:
-        return [self.out.float(), self.scales]
-
-    def moved(self) -> int:
-        return size_of(self.x, self.out, self.scales)
 
 
 class PerGroup(_Grouped):
     name = "per_group_fp8_quant"
     shapes = tuple((tokens, 7168, 128) for tokens in TOKENS)
-
-    def ours(self) -> None:
-        _, self.scales = K.per_group_fp8_quant(self.x, self.group, out=self.out)
 
     def vllm(self) -> None:
         torch.ops._C.per_token_group_fp8_quant(*self._arguments(), False, False)
@@ -115,22 +72,19 @@ class PerGroup(_Grouped):
         torch.ops.sgl_kernel.sgl_per_token_group_quant_8bit_v2(*self._arguments(), False, None)
 
     def compiled(self) -> None:
-        self.out, self.scales = compiled(_per_group)(self.x, self.group)
+        self.out, self.scales = compiled(_per_group)(self.input, self.group_size)
 
     def _arguments(self) -> tuple[object, ...]:
-        return self.x, self.out, self.scales, self.group, _EPS, -FP8_MAX, FP8_MAX, False
+        return self.input, self.out, self.scales, self.group_size, _EPS, -FP8_MAX, FP8_MAX, False
 
 
 class SiluFp8(_Grouped):
     name = "silu_and_mul_fp8_quant"
     shapes = tuple((tokens, 14336, 128) for tokens in TOKENS)
     # A last bit of the activation can move a code by a whole step.
-    tolerance, peer_tolerance = 5e-3, 5e-2
-
-    parts = 2
-
-    def ours(self) -> None:
-        _, self.scales = K.silu_and_mul_fp8_quant(self.x, self.group, out=self.out)
+    peer_tolerance = 5e-2
 
     def vllm(self) -> None:
-        torch.ops._C.silu_and_mul_per_block_quant(self.out, self.x, self.scales, self.group)
+        torch.ops._C.silu_and_mul_per_block_quant(
+            self.out, self.input, self.scales, self.group_size
+        )

@@ -1,23 +1,9 @@
 """Rotary embedding in place."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
-import llm_kernels as K
-from kernels_common import OPS
-
-from .base import TOKENS, Workload, compiled, integers, normal, size_of
-
-_POSITIONS = 8192
-
-
-@cache
-def _cache(head_size: int) -> Tensor:
-    frequencies = 1e4 ** -torch.arange(0, 1, 2 / head_size, device="cuda")
-    angles = torch.arange(_POSITIONS, device="cuda")[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], dim=1).bfloat16()
+from .base import TOKENS, Workload, compiled
 
 
 def _rotate(
@@ -35,19 +21,15 @@ def _rotate(
 
 class Rotary(Workload):
     name = "rotary_embedding"
-    fields = "tokens, query heads, key heads, head size, NeoX"
+    fields = "tokens, heads, key_heads, head_size, is_neox"
+    fixed = dict(rows=8192)
+    index_type = torch.int64
     shapes = tuple((tokens, 32, 8, 128, True) for tokens in TOKENS)
     odd_shapes = ((7, 64, 8, 64, True), (200, 28, 4, 128, True), (3000, 12, 2, 128, False))
-    tolerance = 1e-3
 
-    def __init__(self, tokens: int, heads: int, key_heads: int, head_size: int, neox: bool) -> None:
-        positions = integers(_POSITIONS, tokens, dtype=torch.int64)
-        query, key = normal(tokens, heads * head_size), normal(tokens, key_heads * head_size)
-        self.arguments = positions, query, key, head_size, _cache(head_size), neox
-        self.rotated: tuple[Tensor, ...] = query, key
-
-    def ours(self) -> None:
-        K.rotary_embedding(*self.arguments)
+    def adapt(self) -> None:
+        self.call |= {name: self.call[name].flatten(1).contiguous() for name in ("query", "key")}
+        self.arguments = tuple(self.call.values())[:6]
 
     def vllm(self) -> None:
         torch.ops._C.rotary_embedding(*self.arguments)
@@ -57,13 +39,4 @@ class Rotary(Workload):
 
     def compiled(self) -> None:
         """Out of place, which spares it a copy."""
-        self.rotated = compiled(_rotate)(*self.arguments)
-
-    def reference(self) -> None:
-        OPS["rotary_embedding"].reference(*self.arguments, 0, False)
-
-    def result(self) -> tuple[Tensor, ...]:
-        return self.rotated
-
-    def moved(self) -> int:
-        return 2 * size_of(*self.rotated)
+        self.query, self.key = compiled(_rotate)(*self.arguments)

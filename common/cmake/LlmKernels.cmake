@@ -2,15 +2,13 @@
 #
 #   llm_kernels_add_backend(TARGET PACKAGE python_package SOURCES ...)
 #
-# makes lib<TARGET>.so and installs it into the Python package. SOURCES define every launch() of
-# csrc/launch. They see the package's csrc/ and common/csrc but none of torch's headers: a host
-# target that needs those links llm_kernels::torch. The package's csrc/backend.h gives
+# makes lib<TARGET>.so and installs it into the Python package. SOURCES define the launch() and
+# launch_tuned() of csrc/launch that the backend has. They see the package's csrc/ and common/csrc
+# but none of torch's headers: a host target that needs those links llm_kernels::torch. The
+# package's csrc/backend.h gives
 #
 #   #define LLM_KERNELS_DISPATCH_KEY CUDA
 #   namespace llm_kernels::backend { inline void* current_stream(int32_t device); }
-#
-# and defines LLM_KERNELS_UNFUSED if the fusions are to run as their steps, with no launch() of
-# their own.
 #
 # The binding is the object library <TARGET>_binding, should backend.h need settings of its own.
 
@@ -41,9 +39,18 @@ function(llm_kernels_add_backend target)
   get_filename_component(csrc "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../csrc" REALPATH)
   set(exports "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map")
 
+  set(generator "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/generate_binding.py")
+  set(generated "${CMAKE_CURRENT_BINARY_DIR}/${target}_ops.cpp")
+  file(GLOB_RECURSE spec CONFIGURE_DEPENDS "${csrc}/../src/*.py" "${csrc}/launch/*.h")
+  add_custom_command(
+    OUTPUT "${generated}"
+    COMMAND "${Python_EXECUTABLE}" -B "${generator}" "${generated}"
+    DEPENDS "${generator}" ${spec}
+    VERBATIM)
+
   # One translation unit: the headers are parsed once, and the checks inline into each op.
   file(GLOB binding_sources CONFIGURE_DEPENDS "${csrc}/binding/*.cpp")
-  add_library(${target}_binding OBJECT ${binding_sources})
+  add_library(${target}_binding OBJECT ${binding_sources} "${generated}")
   set_target_properties(${target}_binding PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(${target}_binding PRIVATE -Wall -Wextra $<$<CONFIG:Release>:-O2>)
   target_link_libraries(${target}_binding PRIVATE llm_kernels::torch)

@@ -34,7 +34,7 @@ function(add_instruction_set isa)
     VERBATIM)
 endfunction()
 
-add_instruction_set(baseline)
+add_instruction_set(baseline -DLLM_KERNELS_BASELINE)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
 endif()

@@ -12,11 +12,12 @@ INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
 _FLOATS = "have dtype float16, bfloat16 or float32"
 _BLOCKS = "scale must have one element or two sizes that divide [6, 8]"
 _HEADS = "must have shape [6, heads * 8] or [6, heads, 8]"
+_KEYS = _HEADS.replace("heads", "key_heads")
 _WIDTH = "cos_sin_cache must have an even width of at most head_size (8)"
 _CAP = "soft_cap must be finite and not negative"
 _ROWS = "input must have shape [..., hidden] of 1 to 4 dimensions"
-_SPLIT = "logits must split into num_groups"
 _UP_TO_INT32 = f"to {INT32_MAX} elements"
+_LOW_RANK = "must have the dtype of weights (float16) or float32"
 _RANK = "weights must have a rank from 1 to 512"
 
 # For some ops: changes to the good call, with the error that follows the op's name.
@@ -24,15 +25,15 @@ _RANK = "weights must have a rank from 1 to 512"
 _TABLE = {
     "fp8_quant_static fp8_quant_per_tensor fp8_quant_per_token": [
         ({"input": t(torch.float64, 6, 8)}, f"input must {_FLOATS}, got float64"),
-        ({"input": t(bfloat16, 48)}, "input must have shape [tokens, hidden], got shape [48]"),
-        ({"input": t(bfloat16, 6, 8, strides=(1, 6))},
+        ({"input": t(float16, 48)}, "input must have shape [tokens, hidden], got shape [48]"),
+        ({"input": t(float16, 6, 8, strides=(1, 6))},
          "input must have a last stride of 1, got shape [6, 8] with strides [1, 6]"),
         ({"out": t(torch.float8_e5m2, 6, 8)},
          "out must have dtype float8_e4m3fn or float8_e4m3fnuz, got float8_e5m2"),
         ({"out": t(FP8, 7, 8)}, "out must have shape [6, 8], got shape [7, 8]"),
         ({"out": t(FP8, 6, 8, strides=(7, 1))},
          "out must not overlap itself, got shape [6, 8] with strides [7, 1]"),
-        ({"scale": t(float16, 1)}, "scale must have dtype float32, got float16"),
+        ({"scale": t(bfloat16, 1)}, "scale must have dtype float32, got bfloat16"),
     ],
     "fp8_quant_static": [
         ({"scale": t(float32, *shape)}, f"{_BLOCKS}, got shape {shape}")
@@ -42,13 +43,11 @@ _TABLE = {
         ({"scale": t(float32, 0)}, "scale must have one element, got shape [0]"),
     ],
     "fp8_quant_per_token fused_add_rms_norm_fp8_quant": [
-        ({"scale": t(float32, 1)}, "scale must have shape [6], got shape [1]"),
-        ({"scale": t(float32, 1, 6)}, "scale must have shape [6, 1], got shape [1, 6]"),
+        ({"scale": t(float32, 1)}, "scale must have shape [6] or [6, 1], got shape [1]"),
+        ({"scale": t(float32, 1, 6)}, "scale must have shape [6] or [6, 1], got shape [1, 6]"),
         ({"scale_ub": t(float32, 6)}, "scale_ub must have one element, got shape [6]"),
     ],
     "per_group_fp8_quant silu_and_mul_fp8_quant": [
-        ({"input": t(float16, 2, 3, 8)},
-         "input must have shape [tokens, hidden], got shape [2, 3, 8]"),
         *(({"group_size": size}, f"group_size must be from 1 to {INT32_MAX}, got {size}")
           for size in (0, -4, 2**32 + 4)),
         *(({"group_size": size}, f"group_size must divide the 8 columns to quantise, got {size}")
@@ -57,55 +56,76 @@ _TABLE = {
         *(({"eps": float(eps)}, f"eps must be finite and at least 1e-30, got {eps}")
           for eps in ("0", "1e-31", "-1", "inf", "nan")),
     ],
-    "rms_norm fused_add_rms_norm silu_and_mul gelu_and_mul": [
+    "silu_and_mul_fp8_quant": [
+        ({"input": t(float16, 6, 17)},
+         "input must have shape [tokens, 2 * hidden], got shape [6, 17]"),
+    ],
+    "silu_and_mul gelu_and_mul": [
+        ({"input": t(float16, *shape)},
+         f"input must have shape [..., 2 * width] of 1 to 4 dimensions, got shape {shape}")
+        for shape in ([], [6, 17])
+    ],
+    "offset_rms_norm offset_add_rms_norm offset_norm_fp8_quant": [
+        ({"weight": t(bfloat16, 8)},
+         "weight must have the dtype of input (float16) or float32, got bfloat16"),
+        ({"weight_offset": math.inf}, "weight_offset must be finite, got inf"),
+    ],
+    "rms_norm fused_add_rms_norm": [
         ({"input": t(float16)}, f"{_ROWS}, got shape []"),
     ],
     "rms_norm fused_add_rms_norm fused_add_rms_norm_fp8_quant": [
-        ({"weight": t(float32, 8)}, "weight must have the dtype of input (bfloat16), got float32"),
-        ({"weight": t(bfloat16, 1, 8)}, "weight must have shape [8], got shape [1, 8]"),
+        ({"weight": t(float32, 8)}, "weight must have the dtype of input (float16), got float32"),
+        ({"weight": t(float16, 1, 8)}, "weight must have shape [8], got shape [1, 8]"),
         *(({"eps": float(eps)}, f"eps must be finite and not negative, got {eps}")
           for eps in ("-1e-06", "inf", "nan", "1e+39")),
         ({"eps": -math.nan}, "eps must be finite and not negative, got nan"),
     ],
     "rms_norm": [
-        ({"out": t(bfloat16, 2, 3, 8)}, "out must have shape [6, 8], got shape [2, 3, 8]"),
+        ({"out": t(float16, 2, 3, 8)}, "out must have shape [6, 8], got shape [2, 3, 8]"),
     ],
     "fused_add_rms_norm fused_add_rms_norm_fp8_quant": [
         ({"residual": t(float32, 6, 8)},
-         "residual must have the dtype of input (bfloat16), got float32"),
-        ({"residual": t(bfloat16, 8), "weight": None},
+         "residual must have the dtype of input (float16), got float32"),
+        ({"residual": t(float16, 8), "weight": None},
          "residual must have shape [6, 8], got shape [8]"),
     ],
     "silu_and_mul gelu_and_mul silu_and_mul_fp8_quant": [
-        ({"input": t(float16, 6, 17)}, "input must have an even width, got shape [6, 17]"),
         ({"input": t(float16, 6, 8)}, "out must have shape [6, 4], got shape [6, 8]"),
     ],
     "awq_dequantize": [
-        ({"scales": t(float16, 4, 16)},
-         "scales must have a row count that divides qweight's 6, got shape [4, 16]"),
+        ({"scales": t(float16, 5, 16)},
+         "scales must have a row count that divides qweight's 24, got shape [5, 16]"),
         ({"scales": t(float16, 0, 16)},
-         "scales must have a row count that divides qweight's 6, got shape [0, 16]"),
-        ({"scales": t(float16, 3, 2)}, "scales must have shape [3, 16], got shape [3, 2]"),
-        ({"zeros": t(int32, 6, 2)}, "zeros must have shape [3, 2], got shape [6, 2]"),
+         "scales must have a row count that divides qweight's 24, got shape [0, 16]"),
+        ({"scales": t(float16, 3, 2)}, "scales must have shape [groups, 16], got shape [3, 2]"),
+        ({"zeros": t(int32, 3, 2)}, "zeros must have shape [6, 2], got shape [3, 2]"),
         ({"out": t(bfloat16, 6, 16)}, "out must have the dtype of scales (float16), got bfloat16"),
         ({"qweight": t(int32, 0, 2**60, strides=(0, 1))},
-         f"qweight must have from 0 to {2**60 - 1} columns, got shape [0, {2**60}]"),
+         f"qweight must have from 0 to {2**60 - 1} words, got shape [0, {2**60}]"),
     ],
     "rotary_embedding": [
         ({"positions": t(int64)},
-         "positions must have shape [tokens] or [batch, length], got shape []"),
+         "positions must have shape [...] of 1 to 2 dimensions, got shape []"),
         ({"positions": t(int64, 2, 3)},
-         "query must have shape [2, 3, heads * 8] or [2, 3, heads, 8], got shape [6, 16]"),
-        ({"query": t(bfloat16, 6, 12)}, f"query {_HEADS}, got shape [6, 12]"),
-        ({"key": t(bfloat16, 6, 1, 16)}, f"key {_HEADS}, got shape [6, 1, 16]"),
-        ({"key": t(bfloat16, 5, 8)}, f"key {_HEADS}, got shape [5, 8]"),
-        ({"key": t(float16, 6, 8)}, "key must have the dtype of query (bfloat16), got float16"),
+         "query must have shape [2, 3, heads * 8] or [2, 3, heads, 8], got shape [6, 2, 8]"),
+        ({"query": t(float16, 6, 12)}, f"query {_HEADS}, got shape [6, 12]"),
+        ({"key": t(float16, 6, 1, 16)}, f"key {_KEYS}, got shape [6, 1, 16]"),
+        ({"key": t(float16, 5, 8)}, f"key {_KEYS}, got shape [5, 8]"),
+        ({"key": t(bfloat16, 6, 8)}, "key must have the dtype of query (float16), got bfloat16"),
         ({"cos_sin_cache": t(float32, 5, 3)}, f"{_WIDTH}, got shape [5, 3]"),
         ({"cos_sin_cache": t(float32, 5, 10)}, f"{_WIDTH}, got shape [5, 10]"),
         *(({"head_size": size}, f"head_size must be from 1 to {INT32_MAX}, got {size}")
           for size in (0, -8, 2**32 + 8)),
         *(({"offset": offset}, f"offset must be from 0 to 4, got {offset}")
           for offset in (-1, 5, 2**32, INT64_MAX)),
+    ],
+    "mrope": [
+        ({"positions": t(int64, 2, 6)},
+         "positions must have shape [3, ...] of 2 to 3 dimensions, got shape [2, 6]"),
+        ({"height_pairs": 1},
+         "mrope_section must add up to half the width of cos_sin_cache (2), got [2, 1, 0]"),
+        ({"time_pairs": 3, "width_pairs": -1},
+         f"mrope_section must be from 0 to {INT32_MAX}, got -1"),
     ],
     "topk_softmax topk_sigmoid grouped_topk moe_route": [
         ({"logits": t(float16, 6, 4097)},
@@ -124,10 +144,9 @@ _TABLE = {
         *(({"scoring": code}, f"scoring must be from 0 to 2, got {code}") for code in (-1, 3)),
         *(({"num_groups": count}, f"num_groups must be from 1 to 32, got {count}")
           for count in (0, 33, 2**32 + 2)),
-        ({"num_groups": 3, "bias": None},
-         f"{_SPLIT} (3) equal groups of 1 or more, got shape [6, 8]"),
+        ({"num_groups": 3, "bias": None}, "num_groups must divide the 8 experts, got 3"),
         ({"num_groups": 8, "kept_groups": 4},
-         f"{_SPLIT} (8) equal groups of 2 or more, got shape [6, 8]"),
+         "num_groups must leave two experts in a group with a bias, got 8"),
         *(({"kept_groups": count}, f"kept_groups must be from 1 to 2, got {count}")
           for count in (0, 3, 2**32 + 1)),
         ({"num_groups": 8, "bias": None}, "k must be from 1 to 1, got 2"),
@@ -145,7 +164,7 @@ _TABLE = {
           for cap in ("-1", "inf", "nan", "1e+39")),
         ({name: t(dtype, 2**30, 2, strides=(0, 1)) for name, dtype in
           (("weights", float32), ("ids", int32), ("logits", float16), ("source_rows", int32))}
-         | {"bias": None, "logit_bias": None},
+         | {"bias": None, "logit_bias": None, "is_padding": None},
          f"source_rows must have from 0 {_UP_TO_INT32}, got shape [{2**30}, 2]"),
     ],
     "moe_align_block_size": [
@@ -157,23 +176,25 @@ _TABLE = {
          f"topk_ids must fit {INT32_MAX} slots when padded, got 12 ids in blocks of {2**30}"),
         ({"topk_ids": t(int32, 2**31, strides=(0,)), "block_size": 1},
          f"topk_ids must fit {INT32_MAX} slots when padded, got {2**31} ids in blocks of 1"),
-        ({"sorted_ids": t(int32, 19)},
-         f"sorted_ids must have from 20 {_UP_TO_INT32}, got shape [19]"),
+        ({"sorted_ids": t(int32, 35)},
+         f"sorted_ids must have from 36 {_UP_TO_INT32}, got shape [35]"),
         ({"sorted_ids": t(int32, 2**31, strides=(0,))},
-         f"sorted_ids must have from 20 {_UP_TO_INT32}, got shape [{2**31}]"),
-        ({"block_experts": t(int32, 4)},
-         f"block_experts must have from 5 {_UP_TO_INT32}, got shape [4]"),
-        ({"keep_unrouted": True, "expert_map": None},
-         f"sorted_ids must have from 24 {_UP_TO_INT32}, got shape [20]"),
-        ({"keep_unrouted": True, "sorted_ids": t(int32, 24), "block_experts": t(int32, 6)},
-         "expert_map must be None with keep_unrouted, got a tensor"),
+         f"sorted_ids must have from 36 {_UP_TO_INT32}, got shape [{2**31}]"),
+        ({"block_experts": t(int32, 8)},
+         f"block_experts must have from 9 to {INT32_MAX} entries, got shape [8]"),
+        ({"keep_unrouted": True, "expert_map": None, "block_size": 3},
+         f"block_experts must have from 10 to {INT32_MAX} entries, got shape [9]"),
+        ({"keep_unrouted": True}, "expert_map must be None with keep_unrouted, got a tensor"),
         ({"padded_count": t(int32, 0)}, "padded_count must have shape [1], got shape [0]"),
-        ({"expert_map": t(int32, 2)}, "expert_map must have shape [3], got shape [2]"),
+        ({"expert_map": t(int32, 2)}, "expert_map must have shape [8], got shape [2]"),
     ],
-    "moe_sum": [
-        ({"input": t(bfloat16, 6, 8)},
+    "moe_weighted_sum": [
+        ({"topk_weights": t(float32, 6)}, "topk_weights must have shape [6, 2], got shape [6]"),
+    ],
+    "moe_sum moe_weighted_sum": [
+        ({"input": t(float16, 6, 8)},
          "input must have shape [tokens, k, hidden], got shape [6, 8]"),
-        ({"out": t(float32, 6, 8)}, "out must have the dtype of input (bfloat16), got float32"),
+        ({"out": t(float32, 6, 8)}, "out must have the dtype of input (float16), got float32"),
         ({"topk_ids": t(int32, 6, 3)}, "topk_ids must have shape [6, 2], got shape [6, 3]"),
         ({"topk_ids": None}, "expert_map must come with topk_ids, got topk_ids=None"),
     ],
@@ -184,16 +205,16 @@ _TABLE = {
         ({"weights": t(float16, 2, 513, 8)}, f"{_RANK}, got shape [2, 513, 8]"),
         ({"input": t(float32, 6, 8)},
          "input must have the dtype of weights (float16), got float32"),
-        ({"input": t(float16, 6, 9)}, "input must have shape [6, 8], got shape [6, 9]"),
-        ({"out": t(bfloat16, 6, 4)}, "out must have dtype float16 or float32, got bfloat16"),
+        ({"input": t(float16, 6, 9)}, "input must have shape [tokens, 8], got shape [6, 9]"),
+        ({"out": t(bfloat16, 6, 4)}, f"out {_LOW_RANK}, got bfloat16"),
         ({"input": t(float32, 6, 8), "weights": t(float32, 2, 4, 8), "out": t(float16, 6, 4)},
-         "out must have dtype float32, got float16"),
+         "out must have the dtype of weights (float32) or float32, got float16"),
     ],
     "bgmv_expand sgmv_expand": [
         ({"weights": t(float16, 8, 4)}, "weights must have shape [adapters, width, rank] or "
          "[adapters, 1, width, rank], got shape [8, 4]"),
         ({"weights": t(float16, 2, 8, 513)}, f"{_RANK}, got shape [2, 8, 513]"),
-        ({"input": t(bfloat16, 6, 4)}, "input must have dtype float16 or float32, got bfloat16"),
+        ({"input": t(bfloat16, 6, 4)}, f"input {_LOW_RANK}, got bfloat16"),
         ({"out": t(float32, 6, 12)}, "out must have the dtype of weights (float16), got float32"),
         ({"out": t(float16, 6, 7)}, "out must have at least 8 columns, got shape [6, 7]"),
         *(({"offset": offset}, f"offset must be from 0 to 4, got {offset}")
@@ -214,17 +235,18 @@ _TABLE = {
         ({"a": [], "b": []}, "a must hold at least one tensor, got an empty list"),
         ({"b": [t(float16, 2, 8, 4)]}, "b must hold as many tensors as a (2), got 1"),
         ({"a[1]": t(bfloat16, 2, 3, 8)},
-         "input must have the dtype of a[1] (bfloat16), got float16"),
+         "a[1] must have the dtype of input (float16), got bfloat16"),
         ({"a[1]": t(float16, 2, 513, 8)},
          "a[1] must have a rank from 1 to 512, got shape [2, 513, 8]"),
         ({"a[1]": t(float16, 3, 3, 8)},
-         "a[1] must have as many adapters as a[0] (2), got shape [3, 3, 8]"),
+         "a[1] must have shape [2, rank, 8] or [2, 1, rank, 8], got shape [3, 3, 8]"),
         ({"b[0]": t(float16, 1, 8, 4)},
-         "b[0] must have as many adapters as a[0] (2), got shape [1, 8, 4]"),
-        ({"b[1]": t(float16, 2, 2, 4)}, "b[1] must have the rank of a[1] (3), got shape [2, 2, 4]"),
-        ({"b[1]": t(float16, 2, 5, 3)}, "out must have at least 13 columns, got shape [6, 12]"),
+         "b[0] must have shape [2, width, 4] or [2, 1, width, 4], got shape [1, 8, 4]"),
+        ({"a[1]": t(float16, 2, 1, 3, 8)},
+         "b[1] must have shape [2, width, 3] or [2, 1, width, 3], got shape [2, 2, 4]"),
+        ({"b[1]": t(float16, 2, 5, 4)}, "out must have at least 13 columns, got shape [6, 12]"),
         ({"a": [t(float16, 2, 4, 8)] * 9, "b": [t(float16, 2, 1, 4)] * 8 + [t(float32, 2, 1, 4)]},
-         "b[8] must have the dtype of a[8] (float16), got float32"),
+         "b[8] must have the dtype of input (float16), got float32"),
         ({"seq_lens": None}, "indices must have shape [6], got shape [3]"),
         *(({"offset": offset}, f"offset must be from 0 to 2, got {offset}")
           for offset in (-1, 3, INT64_MAX)),

@@ -1,12 +1,13 @@
 """A call of an op, held as data so that tests can move, guard, repeat and reroute it."""
 
+import copy
 from dataclasses import dataclass, replace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from kernels_common import OPS
+from kernels_common import ALL_OPS
 
 from .compare import bits
 
@@ -24,9 +25,9 @@ class Arg:
         return f"{str(self.values.dtype).removeprefix('torch.')}{list(self.values.shape)}"
 
     def copy_to(self, device):
-        copy = torch.empty(self.values.shape, dtype=self.values.dtype, device=device)
-        bits(copy).copy_(bits(self.values))
-        return copy
+        tensor = torch.empty(self.values.shape, dtype=self.values.dtype, device=device)
+        bits(tensor).copy_(bits(self.values))
+        return tensor
 
 
 def free(values):
@@ -59,10 +60,10 @@ class Call:
         return tree_unflatten(leaves, self._structure)
 
     def with_values(self, position, values):
-        changed = list(self.args)
-        changed[position] = replace(changed[position], values=values)
-        args, kwargs = self.bind(changed)
-        return Call(self.function, *args, **kwargs)
+        changed = copy.copy(self)
+        changed.args = list(self.args)
+        changed.args[position] = replace(self.args[position], values=values)
+        return changed
 
     def tensors(self, device):
         """Fresh contiguous copies of the tensor arguments."""
@@ -91,7 +92,7 @@ class Intercept(TorchDispatchMode):
         if func.namespace != "llm_kernels":
             return func(*args, **(kwargs or {}))
         self.count += 1
-        return self.handler(OPS[func._opname.removeprefix("checked_")], args)
+        return self.handler(ALL_OPS[func._opname.removeprefix("checked_")], args)
 
     def __exit__(self, kind, *details):
         super().__exit__(kind, *details)

@@ -2,15 +2,10 @@
 
 import torch
 
+from kernels_common._tolerance import bits
+
 # The largest relative error of one fp32 operation, also on hardware that truncates.
 FP32_EPS = 2.0**-23
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def bits(tensor):
-    """The same memory as integers, which every device can copy and compare exactly."""
-    return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def assert_all(good, problem, **shown):

@@ -6,7 +6,10 @@ import llm_kernels as K
 
 from .calls import Call
 from .lora import uneven_lengths
-from .samples import ternary
+
+
+def ternary(rig, *shape, dtype):
+    return rig.integers(-1, 2, *shape).to(dtype)
 
 
 def layer(x, positions, cache, a, b, indices, seq_lens, segment_indices, qweight, scales, zeros):
@@ -20,6 +23,7 @@ def layer(x, positions, cache, a, b, indices, seq_lens, segment_indices, qweight
     K.sgmv_shrink(x, a, low_rank, seq_lens, segment_indices)
     K.bgmv_expand(low_rank, b, query, indices, offset=32, accumulate=False)
     K.rotary_embedding(positions, query, key, 64, cache)
+    K.rotary_embedding(positions, value, None, 64, cache, mrope_section=[8, 12, 12])
 
     weights, ids = K.topk_softmax(key[:, :16], 4, renormalize=True)
     aligned = K.moe_align_block_size(ids, num_experts=16, block_size=4)
@@ -46,6 +50,9 @@ def feed_forward(qkv, weight):
         K.topk_sigmoid(K.gelu_and_mul(normed, approximate="tanh"), 4),
         K.grouped_topk(normed, 4, **groups, scale=2.5),
         K.moe_route(normed, 4, block_size=4, **groups),
+        K.rms_norm(x, weight.float(), 1e-6, weight_offset=1.0),
+        K.fused_add_rms_norm_fp8_quant(normed, None, weight, 1e-6, weight_offset=1.0),
+        K.moe_sum(heads, topk_weights=normed[:, :2]),
     )
 
 

@@ -1,4 +1,4 @@
-"""For each op, a call with everything drawn, and judged as the op's own tests judge theirs."""
+"""For some ops, calls with everything drawn, judged as each op's own tests judge theirs."""
 
 import math
 from functools import partial

@@ -10,12 +10,11 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import llm_kernels as K
-from kernels_common import OPS
-from kernels_common._moe import aligned_size
+from kernels_common import ALL_OPS
 
 from .bad_calls import BAD
 from .good_calls import GOOD, TOKENS, t
-from .verdicts import arguments, memory_of, outputs_of, refusal, tensor_specs, verdict
+from .verdicts import arguments, memory_of, outputs_of, parameter_of, refusal, tensor_specs, verdict
 
 DTYPES = [
     getattr(torch, name)
@@ -25,20 +24,16 @@ DTYPES = [
         *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
     )
 ]
-ANY_STRIDES = {
-    *("scale", "scale_ub", "bias", "logit_bias", "is_padding", "ids", "topk_ids", "expert_map"),
-    *("positions", "indices", "seq_lens"),
-}
 
-every_op = pytest.mark.parametrize("op", OPS)
+every_op = pytest.mark.parametrize("op", ALL_OPS)
 
 
 @every_op
 def test_the_good_call_runs_and_changes_every_output(op, device):
     values = arguments(op, {}, lambda spec: spec.make(device))
     before = {name: memory_of(values[name]) for name in outputs_of(op)}
-    OPS[op].check_indices(*values.values())
-    OPS[op].overload(*values.values())
+    ALL_OPS[op].check_indices(*values.values())
+    ALL_OPS[op].overload(*values.values())
     for name, memory in before.items():
         assert not torch.equal(memory_of(values[name]), memory), name
 
@@ -55,11 +50,12 @@ def test_tracing_gives_the_same_errors(op, device):
         return torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=device)
 
     rows = [row[1:] for row in BAD if row[0] == op and "overlap" not in row[2]]
-    assert rows
+    for changes in ({name: t(torch.float64, 3)} for name in tensor_specs(op)):
+        rows.append((changes, verdict(op, changes, device)))
     with FakeTensorMode():
         for changes, error in rows:
             args = arguments(op, changes, fake).values()
-            assert refusal(OPS[op].overload, *args) == f"{OPS[op].public_name}: {error}"
+            assert refusal(ALL_OPS[op].overload, *args) == f"{ALL_OPS[op].public_name}: {error}"
 
 
 @every_op
@@ -74,17 +70,18 @@ def test_checks_take_a_token_count_that_depends_on_data(op, device):
         return torch.empty(shape, dtype=spec.dtype, device=device)
 
     with FakeTensorMode(shape_env=shapes):
-        OPS[op].overload(*arguments(op, {}, fake).values())
+        ALL_OPS[op].overload(*arguments(op, {}, fake).values())
     assert not shapes.guards
     assert not tokens.node.expr.is_number
 
 
 @every_op
 def test_dtypes(op, device):
+    allowed = {dtype for p in ALL_OPS[op].parameters if p.tensor for dtype in p.tensor.dtypes}
     for name, spec in tensor_specs(op).items():
         for dtype in DTYPES:
             error = verdict(op, {name: replace(spec, dtype=dtype)}, device)
-            if dtype in (torch.float64, torch.complex64, torch.int8, torch.float8_e5m2):
+            if dtype not in allowed:
                 assert error.startswith(f"{name} must have"), (name, error)
                 assert error.endswith(f"got {str(dtype).removeprefix('torch.')}")
 
@@ -92,7 +89,7 @@ def test_dtypes(op, device):
 @every_op
 def test_too_many_dimensions(op, device):
     for name, spec in tensor_specs(op).items():
-        shape = [2] * (5 - len(spec.shape)) + list(spec.shape)
+        shape = [2] * (7 - len(spec.shape)) + list(spec.shape)
         error = verdict(op, {name: t(spec.dtype, *shape)}, device)
         assert error.startswith(f"{name} must have"), error
         assert error.endswith(f"got shape {shape}")
@@ -117,8 +114,8 @@ def test_devices(op, device):
 
 @every_op
 def test_none_for_a_required_tensor(op, device):
-    for argument in OPS[op].overload._schema.arguments:
-        if str(argument.type) == "Tensor":
+    for argument in ALL_OPS[op].parameters:
+        if argument.kind == "Tensor":
             error = verdict(op, {argument.name: None}, device)
             assert error == f"{argument.name} must be a tensor, got None"
 
@@ -128,8 +125,7 @@ def test_last_strides(op, device):
     for name, spec in tensor_specs(op).items():
         strides = [2 * stride for stride in spec.make("cpu").stride()]
         error = verdict(op, {name: replace(spec, strides=tuple(strides))}, device)
-        free = name in ANY_STRIDES or (op, name) == ("moe_sum", "input")
-        if free or spec.shape[-1] == 1 or (name == "scales" and "fp8" in op):
+        if parameter_of(op, name).tensor.strides == "any" or spec.shape[-1] == 1:
             assert error is None
         else:
             got = f"shape {list(spec.shape)} with strides {strides}"
@@ -142,8 +138,10 @@ def test_sparse_tensors(op, device):
     for name, spec in tensor_specs(op).items():
         sparse = torch.ones(spec.shape).to_sparse()
         args = arguments(op, {name: sparse}, lambda spec: spec.make("cpu")).values()
-        error = f"{OPS[op].public_name}: {name} must have a strided layout, got torch.sparse_coo"
-        assert refusal(OPS[op].overload, *args) == error
+        error = (
+            f"{ALL_OPS[op].public_name}: {name} must have a strided layout, got torch.sparse_coo"
+        )
+        assert refusal(ALL_OPS[op].overload, *args) == error
 
 
 def _random_change(value, rng):
@@ -183,24 +181,11 @@ def test_random_changes_get_the_same_verdict(op, device):
 
 
 @pytest.mark.parametrize(
-    ("n", "buckets", "block_size", "error"),
-    [
-        (4, 2, 0, "block_size must be from 1 to 2147483647, got 0"),
-        (4, -1, 4, "num_experts must be from 1 to 4096, got -1"),
-        (4, 2, 2**30, "topk_ids must fit 2147483647 slots when padded"),
-    ],
-)
-def test_aligned_size_refuses_before_anything_is_allocated(n, buckets, block_size, error):
-    with pytest.raises(RuntimeError, match=f"^moe_align_block_size: {error}"):
-        aligned_size(n, buckets, block_size)
-
-
-@pytest.mark.parametrize(
     ("function", "shape", "args", "options", "error"),
     [
         (K.rms_norm, (), (None, 1e-6), {}, "input must have shape"),
         (K.silu_and_mul, (), (), {}, "input must have shape"),
-        (K.silu_and_mul, (2, 5), (), {}, "input must have an even width"),
+        (K.silu_and_mul, (2, 5), (), {}, r"input must have shape \[..., 2 \* width\]"),
         (K.gelu_and_mul, (2, 4), (), {"approximate": "erf"}, "approximate must be 'none' or"),
         (K.per_group_fp8_quant, (128,), (), {}, "input must have shape"),
         (K.per_group_fp8_quant, (2, 8), (0,), {}, "group_size must be from 1"),
@@ -209,6 +194,10 @@ def test_aligned_size_refuses_before_anything_is_allocated(n, buckets, block_siz
         (K.fused_add_rms_norm_fp8_quant, (), (None, None, 1e-6), {}, "input must have shape"),
         (K.topk_sigmoid, (2, 8), (-1,), {}, "k must be from 1 to 8"),
         (K.moe_route, (8,), (2,), {"block_size": 4}, "logits must have shape"),
+        (K.moe_route, (2, 8), (2,), {"block_size": 2**30}, "ids must fit 2147483647 slots"),
+        (K.moe_align_block_size, (2,), (), dict(num_experts=-1, block_size=4), "num_experts must"),
+        (K.moe_align_block_size, (2,), (), dict(num_experts=2, block_size=0), "block_size must"),
+        (K.rms_norm, (8,), (None, 0.0), {"weight_offset": 1.0}, "weight must be a tensor"),
         (K.moe_route, (2, 8), (2,), {"block_size": 0}, "block_size must be from 1"),
         (K.moe_route, (2, 8), (2,), {"block_size": 4, "scoring": "relu"}, "scoring must be 'soft"),
     ],

@@ -12,29 +12,32 @@ import pytest
 import torch
 
 import llm_kernels as K
+from kernels_common import ALL_OPS
+from kernels_common._signature import Values
 
-from .compare import assert_agree, assert_all_same_bits
+from .compare import assert_all_same_bits
 from .rig import Rig
 from .samples import SAMPLES, sample
 
-# The sample, which of its tensors gets the value, the value, and the name that the error must give.
+# The sample, which of its tensors gets the value, and the value. -7 is wrong in every one.
 BAD_ENTRIES = [
-    ("rotary_neox", 0, 100, "positions"),
-    ("rotary_gptj", 0, -2, "positions"),
-    ("align", 0, 64, "topk_ids"),
-    ("align", 0, 2**32 + 1, "topk_ids"),
-    ("align_mapped", 1, 64, "expert_map"),
-    ("moe_route", 2, 64, "expert_map"),
-    ("moe_sum_mapped", 1, 64, "topk_ids"),
-    ("moe_sum_mapped", 1, -2, "topk_ids"),
-    ("bgmv_shrink", 3, 3, "indices"),
-    ("bgmv_expand", 3, -2, "indices"),
-    ("sgmv_shrink", 4, 2**32, "indices"),
-    ("sgmv_shrink", 3, -3, "seq_lens"),
-    ("sgmv_expand", 4, 3, "indices"),
-    ("sgmv_expand", 3, 2**63 - 1, "seq_lens"),
-    ("add_lora", 6, 3, "indices"),
-    ("add_lora_segments", 7, 77, "seq_lens"),
+    *((op.name, p.name, -7) for op in ALL_OPS.values() for p in op.parameters if p.marked(Values)),
+    ("rotary_embedding", "positions", 100),
+    ("rotary_embedding-gptj", "positions", -1),
+    ("mrope", "positions", 100),
+    ("moe_align_block_size", "topk_ids", 64),
+    ("moe_align_block_size", "topk_ids", 2**32 + 1),
+    ("moe_align_block_size", "expert_map", 64),
+    ("moe_route", "expert_map", 64),
+    ("moe_sum", "topk_ids", 64),
+    ("moe_sum", "topk_ids", -2),
+    ("bgmv_shrink", "indices", 3),
+    ("bgmv_expand", "indices", -2),
+    ("sgmv_shrink", "indices", 2**32),
+    ("sgmv_expand", "indices", 3),
+    ("sgmv_expand", "seq_lens", 2**63 - 1),
+    ("add_lora-by_token", "indices", 3),
+    ("add_lora", "seq_lens", 77),
 ]
 
 
@@ -53,10 +56,10 @@ def run_fresh(function, device, **environment):
 
 def errors_for_bad_entries(device):
     rig, errors = Rig(torch.device(device), seed=0), []
-    for name, position, value, _ in BAD_ENTRIES:
+    for name, argument, value in BAD_ENTRIES:
         call = sample(rig, name, 6, index_type=torch.int64)
         tensors = call.tensors(rig.device)
-        tensors[position].view(-1)[3:5] = torch.tensor([value, -99])
+        call.named(tensors)[argument].view(-1)[3:5] = torch.tensor([value, -99])
         with pytest.raises(RuntimeError) as caught:
             call(tensors)
         assert_all_same_bits(call.written(tensors), call.written(call.tensors(rig.device)))
@@ -65,13 +68,13 @@ def errors_for_bad_entries(device):
     # Good calls still work, among them those with -1 for none.
     for name in SAMPLES:
         call = sample(rig, name, 6)
-        assert_agree(call(call.tensors(rig.device)), rig.reference(call))
+        call.assert_agree(call(call.tensors(rig.device)), rig.reference(call))
     return errors
 
 
 def test_checked_mode_names_the_first_bad_entry_and_writes_nothing(device):
     errors = run_fresh(errors_for_bad_entries, device, LLM_KERNELS_CHECK="1")
-    for error, (_, _, value, argument) in zip(errors, BAD_ENTRIES, strict=True):
+    for error, (_, argument, value) in zip(errors, BAD_ENTRIES, strict=True):
         assert re.fullmatch(rf"\w+: {argument}\[(0, )?3\] must .*, got {value}", error)
 
 

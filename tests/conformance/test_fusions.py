@@ -13,11 +13,11 @@ from .routing import SCORERS
 from .test_fp8 import FN, FNUZ
 
 
-def norm_then_fp8(x, residual, weight, eps, **options):
+def norm_then_fp8(x, residual, weight, eps, weight_offset, **options):
     if residual is None:
-        x = K.rms_norm(x, weight, eps)
+        x = K.rms_norm(x, weight, eps, weight_offset=weight_offset)
     else:
-        K.fused_add_rms_norm(x, residual, weight, eps)
+        K.fused_add_rms_norm(x, residual, weight, eps, weight_offset=weight_offset)
     return K.scaled_fp8_quant(x, per_token=True, **options)
 
 
@@ -58,12 +58,15 @@ def codes(rig, *shape):
 
 def norm_call(rig, tokens, hidden, dtype, full=False):
     x, residual = (rig.normal(tokens, hidden, dtype=dtype) for _ in range(2))
+    weight_type = rig.random.choice((dtype, dtype, dtype, torch.float32))
+    weight = rig.normal(hidden, dtype=weight_type) if full or coin(rig, 0.7) else None
     return Call(
         K.fused_add_rms_norm_fp8_quant,
         x,
         in_place(residual) if full or coin(rig, 0.7) else None,
-        rig.normal(hidden, dtype=dtype) if full or coin(rig, 0.7) else None,
+        weight,
         1e-5,
+        weight_offset=float(weight is not None and coin(rig, 0.25)),
         scale_ub=rig.tensor([2.5]) if coin(rig, 0.3) else None,
         out=codes(rig, tokens, hidden),
     )

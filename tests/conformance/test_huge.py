@@ -72,7 +72,7 @@ def test_strides_that_reach_past_2_to_the_31(rig, memory, name):
                 strides[dim] = math.ceil(REACH / size / (shape[dim] - 1) / 16) * 16
                 tensors = call.tensors(rig.device)
                 tensors[position] = view_in(memory, arg, strides)
-                assert_agree(call(tensors), want)
+                call.assert_agree(call(tensors), want)
 
 
 @pytest.mark.parametrize("mode", ["static", "per_tensor", "per_token"])

@@ -11,6 +11,7 @@ import torch
 from torch import bfloat16, float16, float32, int32
 
 import llm_kernels as K
+from kernels_common import ALL_OPS
 
 from . import lora
 from .bad_calls import INT32_MAX
@@ -22,7 +23,7 @@ from .verdicts import tensor_specs, verdict
 FLOAT32_MAX = torch.finfo(float32).max
 ROUTING = "topk_softmax topk_sigmoid grouped_topk moe_route"
 GROUPED, ALIGNING = "grouped_topk moe_route", "moe_align_block_size moe_route"
-NORMS = "rms_norm fused_add_rms_norm fused_add_rms_norm_fp8_quant"
+NORMS = " ".join(name for name in ALL_OPS if "norm" in name)
 PER_GROUP = "per_group_fp8_quant silu_and_mul_fp8_quant"
 SEGMENTED = "sgmv_shrink sgmv_expand add_lora"
 LORA = f"bgmv_shrink bgmv_expand {SEGMENTED}"
@@ -66,7 +67,7 @@ def group_size(op, size):
 
 
 def head_size(op, size):
-    empty = {"query": t(bfloat16, 6, 0), "key": None, "cos_sin_cache": t(float32, 5, 0)}
+    empty = {"query": t(float16, 6, 0), "key": None, "cos_sin_cache": t(float32, 5, 0)}
     return {**empty, "head_size": size}
 
 
@@ -87,6 +88,11 @@ def padded_length(op, count):
 def dimensions(op, count):
     specs = {name: spec for name, spec in tensor_specs(op).items() if name != "weight"}
     return {name: t(s.dtype, *(s.shape[-1], *[2] * 4)[:count][::-1]) for name, s in specs.items()}
+
+
+def slots(op, k):
+    routing = {"topk_ids": t(int32, 6, k), "topk_weights": t(float32, 6, k)}
+    return {"input": t(float16, 6, k, 8), **routing}
 
 
 def rank(op, size):
@@ -125,14 +131,13 @@ LIMITS = {
          "k must be from 1 to 6"),
     ],
     "Slots in `moe_sum`": [
-        ("moe_sum", lambda op, k: {"input": t(bfloat16, 6, k, 8), "topk_ids": t(int32, 6, k)},
-         [(4096, 4097)], "input must have from 0 to 4096 slots"),
+        ("moe_sum moe_weighted_sum", slots, [(4096, 4097)], "input must have a k from 0 to 4096"),
     ],
     "`num_groups`": [
         (GROUPED, lambda op, n: routing(32 * 33, num_groups=n), [(1, 0), (32, 33)],
          "num_groups must be from 1 to 32"),
         (GROUPED, lambda op, n: routing(4 * n, num_groups=4, bias=t(float32, 4 * n)), [(2, 1)],
-         r"logits must split into num_groups \(4\) equal groups of 2 or more"),
+         "num_groups must leave two experts in a group with a bias"),
     ],
     "`kept_groups`": [
         (GROUPED, lambda op, n: routing(8, num_groups=4, kept_groups=n), [(1, 0), (4, 5)],
@@ -155,7 +160,7 @@ LIMITS = {
     "Padded length in alignment, and its buffers' lengths": [
         (ALIGNING, padded_length, COUNT, f"(topk_)?ids must fit {INT32_MAX} slots when padded",
          f"sorted_ids must have from {INT32_MAX} to"),
-        *((ALIGNING, rows_of(name), COUNT, rf"{name} must have from \d+ to {INT32_MAX} elements",
+        *((ALIGNING, rows_of(name), COUNT, rf"{name} must have from \d+ to {INT32_MAX} e",
            f"{name} must have a last stride of 1") for name in ("sorted_ids", "block_experts")),
     ],
     "Elements of the vLLM drop-in's `token_expert_indices`": [

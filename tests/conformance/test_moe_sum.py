@@ -7,7 +7,7 @@ import llm_kernels as K
 
 from .calls import Call, free
 from .cases import FLOATS, INDEX_TYPES, INF, NAN, each_float, each_index_type, ladder, sweep
-from .compare import assert_same_values
+from .compare import FP32_EPS, assert_rounded_once, assert_same_values
 
 
 def total(rig, x, scale=1.0, ids=None, expert_map=None):
@@ -98,3 +98,19 @@ def test_skipped_slots_are_not_read(rig, dtype, index_type, hidden):
 def test_subnormals(rig, dtype):
     x = rig.normal(2, 4, 64, dtype=dtype, std=torch.finfo(dtype).tiny / 8)
     assert total(rig, x).count_nonzero() > 64
+
+
+@each_float
+@pytest.mark.parametrize("hidden", [5, 264])
+def test_router_weights(rig, dtype, hidden):
+    """No product is rounded to 16 bits, and the weight of a skipped slot does not count."""
+    for k in (0, 1, 2, 4, 6, 8, 19):
+        x, out = rig.normal(3, k, hidden, dtype=dtype), rig.output(3, hidden, dtype=dtype)
+        weights = rig.normal(3, k, dtype=rig.random.choice(FLOATS))
+        for ids in (None, rig.integers(-1, 2, 3, k)):
+            terms = 2.5 * x.double() * weights[..., None]
+            if ids is not None:
+                terms[ids < 0], weights[ids < 0] = 0, NAN
+            options = {"topk_weights": free(weights), "topk_ids": free(ids), "out": out}
+            (got,) = rig.run(Call(K.moe_sum, free(x), scale=2.5, **options))
+            assert_rounded_once(got, terms.sum(1), terms.abs().sum(1) * (k + 2) * FP32_EPS)

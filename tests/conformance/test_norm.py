@@ -15,29 +15,31 @@ from .layouts import outer_views
 each_form = pytest.mark.parametrize("form", ["plain", "in_place", "residual"])
 
 
-def assert_normalised(got, x, weight, eps):
+def assert_normalised(got, x, weight, eps, weight_offset=0.0):
     x = x.double()
     exact = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
-    exact = exact if weight is None else exact * weight
+    exact = exact if weight is None else exact * (weight.double() + weight_offset)
     assert_rounded_once(got, exact, exact.abs() * (8 + math.sqrt(x.shape[-1]) / 2) * FP32_EPS)
 
 
-def norm_in_place(x, weight, eps):
-    assert K.rms_norm(x, weight, eps, out=x) is x
+def norm_in_place(x, weight, eps, **options):
+    assert K.rms_norm(x, weight, eps, **options, out=x) is x
 
 
-def normalise(rig, form, x, weight, eps=1e-6, residual=None):
+def normalise(rig, form, x, weight, eps=1e-6, residual=None, **options):
     if form == "plain":
         out = rig.output(*x.shape, dtype=x.dtype)
-        (got,) = rig.run(Call(K.rms_norm, x, weight, eps, out=out))
+        (got,) = rig.run(Call(K.rms_norm, x, weight, eps, **options, out=out))
     elif form == "in_place":
-        (got,) = rig.run(Call(norm_in_place, in_place(x), weight, eps))
+        (got,) = rig.run(Call(norm_in_place, in_place(x), weight, eps, **options))
+    elif form == "no_residual":
+        (got,) = rig.run(Call(K.fused_add_rms_norm, in_place(x), None, weight, eps, **options))
     else:
         residual = torch.zeros_like(x) if residual is None else residual
-        call = Call(K.fused_add_rms_norm, in_place(x), in_place(residual), weight, eps)
+        call = Call(K.fused_add_rms_norm, in_place(x), in_place(residual), weight, eps, **options)
         (got, total), x = rig.run(call), x + residual
         assert_same_bits(total.nan_to_num(), x.nan_to_num())
-    assert_normalised(got, x, weight, eps)
+    assert_normalised(got, x, weight, eps, **options)
     return got
 
 
@@ -63,6 +65,18 @@ def test_widths(rig, form, widths):
     for hidden in widths:
         for dtype in FLOATS if hidden > 72 else [rig.random.choice(FLOATS)]:
             normalise_random(rig, form, dtype, 3, hidden)
+
+
+@pytest.mark.parametrize("form", ["plain", "in_place", "residual", "no_residual"])
+@each_float
+@sweep("widths", [1, 7, 64, 100, 2048, 3584, 5377, 33_000, 70_000], large_above=100)
+def test_a_weight_with_an_offset_or_in_fp32(rig, form, dtype, widths):
+    """Gemma's small weights would be lost in a sum with 1 that is rounded to 16 bits."""
+    for hidden in widths:
+        x, residual = (rig.normal(3, hidden, dtype=dtype) for _ in range(2))
+        for weight_type, offset in [(dtype, 1.0), (torch.float32, 0.0), (torch.float32, -0.5)]:
+            weight = rig.normal(hidden, dtype=weight_type, std=0.01)
+            normalise(rig, form, x, weight, residual=residual, weight_offset=offset)
 
 
 @each_form

@@ -8,10 +8,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernels_common import OPS
+from kernels_common import ALL_OPS
+from kernels_common._signature import Shares
 
 from .good_calls import t
-from .verdicts import outputs_of, tensor_specs, verdict
+from .verdicts import outputs_of, parameter_of, tensor_specs, verdict
 
 SHARED = "tensors that may share memory"
 
@@ -25,27 +26,28 @@ def size_of(spec):
     return math.prod(spec.shape) * spec.dtype.itemsize
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", ALL_OPS)
 def test_each_output_against_each_other_tensor(op, device):
     specs = tensor_specs(op)
     for output, other in itertools.product(outputs_of(op), specs):
         if output == other:
             continue
-        buffer = torch.zeros(1024, dtype=torch.uint8, device=device)
-        written = view_of(buffer, specs[output], 512)
-        error = verdict(op, {output: written, other: view_of(buffer, specs[other], 512)}, device)
-        if (op, other) == ("rms_norm", "input"):
+        middle = 16 * max(map(size_of, specs.values()))
+        buffer = torch.zeros(2 * middle, dtype=torch.uint8, device=device)
+        written = view_of(buffer, specs[output], middle)
+        error = verdict(op, {output: written, other: view_of(buffer, specs[other], middle)}, device)
+        if Shares(f"it.may_be({other})") in parameter_of(op, output).marks:
             assert error is None
         else:
             assert error in (
                 f"{output} must not overlap {other}, got {SHARED}",
                 f"{other} must not overlap {output}, got {SHARED}",
             )
-        adjacent = view_of(buffer, specs[other], 512 - size_of(specs[other]))
+        adjacent = view_of(buffer, specs[other], middle - size_of(specs[other]))
         assert verdict(op, {output: written, other: adjacent}, device) is None
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", ALL_OPS)
 def test_an_output_may_not_overlap_itself(op, device):
     for name in outputs_of(op):
         spec = tensor_specs(op)[name]
@@ -56,7 +58,7 @@ def test_an_output_may_not_overlap_itself(op, device):
 
 
 def test_a_norm_may_be_in_place_but_not_nearly_so(device):
-    rows = t(torch.bfloat16, 12, 16).make(device)
+    rows = t(torch.float16, 12, 16).make(device)
     x = rows[:6, :8]
     assert verdict("rms_norm", {"out": rows[:6, :8], "input": x}, device) is None
     for out in (rows[1:7, :8], rows[:6, 1:9], rows[::2, :8]):
@@ -66,7 +68,7 @@ def test_a_norm_may_be_in_place_but_not_nearly_so(device):
 
 def test_inputs_may_overlap_each_other_and_themselves(device):
     ids = t(torch.int32, 6, 2, strides=(0, 1)).make(device)
-    changes = {"input": t(torch.bfloat16, 6, 2, 8, strides=(0, 0, 0))}
+    changes = {"input": t(torch.float16, 6, 2, 8, strides=(0, 0, 0))}
     assert verdict("moe_sum", changes | {"topk_ids": ids, "expert_map": ids[0]}, device) is None
 
 
@@ -83,7 +85,7 @@ def test_inputs_may_overlap_each_other_and_themselves(device):
     ids=["fused", "key first", "per head", "fewer key heads", "heads first", "alternate rows"],
 )
 def test_query_and_key_may_interleave(shape, split, device):
-    query, key = split(t(torch.bfloat16, *shape).make(device))
+    query, key = split(t(torch.float16, *shape).make(device))
     assert verdict("rotary_embedding", {"query": query, "key": key}, device) is None
 
 

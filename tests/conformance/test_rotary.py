@@ -188,3 +188,49 @@ def test_views_of_one_parent(rig, dtype, neox, view):
             assert_rotated(part, before, positions, 64, cache, neox)
             part.copy_(before)
     assert_same_bits(got, parent, "changed outside query and key")
+
+
+@each_float
+@each_pairing
+@pytest.mark.parametrize(
+    ("section", "interleaved", "axes"),
+    [
+        ([16, 24, 24], False, [0] * 16 + [1] * 24 + [2] * 24),  # Qwen2.5-VL
+        ([24, 20, 20], True, [0, 1, 2] * 20 + [0] * 4),  # Qwen3-VL
+        ([11, 11, 10], True, [0, 1, 2] * 10 + [0, 1]),  # Qwen3.5
+        ([3, 0, 2], False, [0, 0, 0, 2, 2]),
+        ([5, 9, 2], False, [0] * 5 + [1] * 9 + [2] * 2),
+        ([4, 1, 2], True, [0, 1, 2, 0, 0, 2, 0]),
+        ([100, 190, 10], False, [0] * 100 + [1] * 190 + [2] * 10),
+    ],
+    ids=lambda value: "" if isinstance(value, list) and len(value) > 3 else str(value),
+)
+def test_mrope(rig, dtype, neox, section, interleaved, axes):
+    size, options = 2 * len(axes) + 16, {"offset": 8, "inverse": neox}
+    for tokens in [(9,), (2, 3)]:
+        positions = rig.integers(0, CACHE_ROWS, 3, *tokens, dtype=rig.random.choice(INDEX_TYPES))
+        positions = positions.clone()
+        positions.view(3, -1)[[0, 1, 2], [0, 2, 4]] = rig.tensor(
+            [-1, CACHE_ROWS, -5], positions.dtype
+        )
+        cache = rig.normal(CACHE_ROWS, 2 * len(axes), dtype=rig.random.choice((dtype, FLOATS[2])))
+        query, key = (rig.normal(*tokens, heads, size, dtype=dtype) for heads in (3, 1))
+        arguments = free(positions), in_place(query), in_place(key), size, cache, neox
+        mrope = {"mrope_section": section, "mrope_interleaved": interleaved}
+        results = rig.run(Call(K.rotary_embedding, *arguments, **options, **mrope))
+
+        by_column = positions.flatten(1)[axes * 2].T.long()
+        own_rows = cache.gather(0, by_column.clamp(0, CACHE_ROWS - 1))
+        rows = rig.tensor([-1, 1, -1, 3, -1, 5, 6, 7, 8][: len(own_rows)], torch.int64)
+        for got, before in zip(results, (query, key), strict=True):
+            assert_rotated(got, before, rows, size, own_rows, neox, **options)
+
+
+def test_mrope_of_text_alone_is_plain_rotary(rig):
+    positions, query = rig.integers(0, CACHE_ROWS, 5), rig.normal(5, 2, 16, dtype=torch.float16)
+    arguments = positions, in_place(query), None, 16, rig.normal(CACHE_ROWS, 16)
+    (got,) = rig.run(Call(K.rotary_embedding, *arguments, mrope_section=(2, 3, 3)))
+    assert_rotated(got, query, positions, 16, arguments[-1], True)
+    for options in ({"mrope_section": (4, 4)}, {"mrope_interleaved": True}):
+        with pytest.raises(RuntimeError, match="mrope_section must have three entries"):
+            rig.run(Call(K.rotary_embedding, *arguments, **options))

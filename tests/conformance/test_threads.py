@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from .compare import assert_agree, bits
+from .compare import bits
 from .graphs import synchronize
 from .samples import SAMPLES, sample
 
@@ -30,7 +30,7 @@ class Job:
         self.name, self.call = name, sample(rig, name, tokens)
         self.tensors = self.call.tensors(rig.device)
         results = self.call(self.call.tensors(rig.device))
-        assert_agree(results, rig.reference(self.call))
+        self.call.assert_agree(results, rig.reference(self.call))
         self.want = [bits(result) for result in results]
         self.wrong_bits = [torch.zeros_like(want) for want in self.want]
 

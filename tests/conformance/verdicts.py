@@ -3,7 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernels_common import OPS
+from kernels_common import ALL_OPS
 
 from .good_calls import GOOD, Spec
 
@@ -20,14 +20,18 @@ def tensor_specs(op):
 
 
 def outputs_of(op):
-    return [argument.name for argument in OPS[op].overload._schema.arguments if argument.is_write]
+    return [parameter.name for parameter in ALL_OPS[op].parameters if parameter.written]
+
+
+def parameter_of(op, name):
+    return next(p for p in ALL_OPS[op].parameters if p.name == name.partition("[")[0])
 
 
 def arguments(op, changes, make):
     """The good call with `changes`, in the schema's order, with each Spec passed to `make`."""
     values = {}
-    for name in (argument.name for argument in OPS[op].overload._schema.arguments):
-        value = changes.get(name, GOOD[op][name])
+    for name, good in GOOD[op].items():
+        value = changes.get(name, good)
         if isinstance(value, list):
             value = [changes.get(f"{name}[{i}]", item) for i, item in enumerate(value)]
         values[name] = tree_map_only(Spec, make, value)
@@ -57,11 +61,11 @@ def verdict(op, changes, device):
     before = list(map(memory_of, tensors))
     # By its key, as a tensor on another device could draw the call away from the backend.
     key = getattr(torch.DispatchKey, torch._C._dispatch_key_for_device(device.type))
-    text = refusal(OPS[op].overload.redispatch, torch.DispatchKeySet(key), *args)
-    assert text == refusal(OPS[op].check, *args), changes
+    text = refusal(ALL_OPS[op].overload.redispatch, torch.DispatchKeySet(key), *args)
+    assert text == refusal(ALL_OPS[op].check, *args), changes
     if text is None:
         return None
     assert all(map(torch.equal, map(memory_of, tensors), before)), f"a refused call wrote: {text}"
     name, _, reason = text.partition(": ")
-    assert name == OPS[op].public_name
+    assert name == ALL_OPS[op].public_name
     return reason

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from kernels_common import OPS
+from kernels_common import ALL_OPS
 from llm_kernels import __version__
 
 from . import sites
@@ -33,7 +33,7 @@ def test_doctor_as_json(host_with):
 
 @pytest.mark.parametrize(
     ("backends", "message"),
-    [((), "No backend is installed."), (("alpha",), "smoke call: out: Tensor-likes are not equal")],
+    [((), "No backend is installed."), (("alpha",), "smoke call: out: ")],
 )
 def test_doctor_fails_if_nothing_can_run(host_with, backends, message):
     done = host_with(*backends).command("doctor")
@@ -52,16 +52,26 @@ def test_check_reports_on_every_op(host_with):
     text = sites.output_of(host_with("right", "no_device").command("check"))
     assert text.startswith(f"```text\nllm-kernels {__version__}")
     assert "reason: there is no such card" in text
-    assert re.findall(r"^(\w+) +ok, \d shapes$", text, re.MULTILINE) == list(OPS)
-    assert text.endswith(f"All {len(OPS)} ops agree.\n```\n")
+    assert re.findall(r"^(\w+) +ok, \d cases$", text, re.MULTILINE) == list(ALL_OPS)
+    assert text.endswith(f"All {len(ALL_OPS)} ops agree.\n```\n")
 
 
 def test_check_goes_on_after_a_wrong_result(host_with):
     done = host_with("alpha").command("check")
     assert done.returncode == 1
-    assert re.findall(r"^(\w+) +FAILED$", done.stdout, re.MULTILINE) == list(OPS)
-    assert "  37 x 8 of 128: weights: Tensor-likes are not close" in done.stdout
+    assert re.findall(r"^(\w+) +FAILED$", done.stdout, re.MULTILINE) == list(ALL_OPS)
+    assert "  Qwen3-30B-A3B, 37 tokens: weights: 296 of 296 differ" in done.stdout
     assert "paste the report" in done.stderr
+
+
+def test_check_as_json(host_with):
+    done = host_with("alpha").command("check", "--json", "--op", "moe_sum")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["ok"], report["doctor"]["version"]) == (1, False, __version__)
+    assert [(op["name"], op["status"], op["tiers"]) for op in report["ops"]] == [
+        ("moe_sum", "failed", ["native"]),
+        ("moe_weighted_sum", "failed", ["native"]),
+    ]
 
 
 def test_check_fails_without_a_backend(host_with):
@@ -74,7 +84,7 @@ def test_bench_times_the_chosen_ops(host_with):
     done = host_with("right").command("bench", "--op", "topk_softmax", "--device", "cpu")
     assert done.returncode == 0, done.stderr
     assert done.stderr.strip() == "1/3 topk_softmax"
-    rows = re.findall(r"(\d+) x 8 of 128 +([\d,.]+) +([\d,.]+) +([\d.]+)x", done.stdout)
+    rows = re.findall(r"(\d+) +([\d,.]+) +([\d,.]+) +([\d.]+)x", done.stdout)
     assert [row[0] for row in rows] == ["1", "32", "512"]
     for row in rows:
         ours, reference, speed_up = (float(cell.replace(",", "")) for cell in row[1:])
@@ -93,7 +103,7 @@ def test_bench_fails_on_a_wrong_result(host_with):
     done = host_with("alpha").command("bench", "--op", "topk_softmax")
     assert done.returncode == 1
     assert done.stdout.count("WRONG") == 3
-    assert "topk_softmax 32 x 8 of 128 differs from the reference in weights" in done.stdout
+    assert "topk_softmax is wrong for Qwen3-30B-A3B, 32 tokens: weights" in done.stdout
 
 
 @pytest.mark.parametrize(

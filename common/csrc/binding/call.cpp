@@ -3,8 +3,6 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
-#include <cmath>
-#include <cstdio>
 #include <stdexcept>
 
 #include "backend.h"
@@ -14,7 +12,8 @@
 
 namespace llm_kernels::binding {
 
-void register_kernel(const char* name, Kernel kernel) {
+void register_kernel(const char* prefix, const char* name,
+                     void (*kernel)(uint64_t*, uint64_t, uint64_t)) {
   // Never freed: the registrations last as long as the process. Nothing can be thrown while a
   // library loads, and torch logs a failure itself.
   static const TorchLibraryHandle library = [] {
@@ -24,7 +23,8 @@ void register_kernel(const char* name, Kernel kernel) {
     return handle;
   }();
   // The version names the stack layout that Call reads, whichever torch's headers built it.
-  if (library) torch_library_impl(library, name, kernel, TORCH_TARGET_VERSION);
+  if (library)
+    torch_library_impl(library, join({prefix, name}).c_str(), kernel, TORCH_TARGET_VERSION);
 }
 
 Call::~Call() {
@@ -110,7 +110,10 @@ void Call::check_overlaps() {
   }
   for (const Tensor* output = first_; output; output = output->next_) {
     if (!output->written_ || !output->touched_) continue;
-    if (may_overlap_itself(output->footprint_)) output->refuse_strides({"not overlap itself"});
+    if (may_overlap_itself(output->footprint_)) {
+      output->refuse({"not overlap itself"},
+                     {"shape ", output->shape(), " with strides ", output->strides()});
+    }
     for (const Tensor* other = first_; other; other = other->next_) {
       if (other == output || !other->touched_) continue;
       if (other == output->may_be_ && output->footprint_ == other->footprint_) continue;
@@ -121,11 +124,10 @@ void Call::check_overlaps() {
   }
 }
 
-void Call::refuse_number(const char* name, double value, double least) const {
-  char bound[32] = " and not negative", got[32] = "nan";  // printf would give a NaN its sign
-  if (least != 0) std::snprintf(bound, sizeof bound, " and at least %g", least);
-  if (!std::isnan(value)) std::snprintf(got, sizeof got, "%g", value);
-  refuse(op, name, {"be finite", least == -FLT_MAX ? "" : bound}, {got});
+bool Call::writes() const {
+  const Tensor* tensor = first_;
+  while (tensor && (!tensor->written_ || tensor->empty())) tensor = tensor->next_;
+  return tensor;
 }
 
 void Call::enter_device() {

@@ -9,7 +9,7 @@ namespace llm_kernels::binding {
 
 // The bytes of a tensor that has elements.
 struct Footprint {
-  static constexpr int kMaxSteps = 4;
+  static constexpr int kMaxSteps = 8;
 
   // A dimension longer than 1, with its stride in bytes.
   struct Step {

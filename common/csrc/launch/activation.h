@@ -21,6 +21,25 @@ struct GatedArgs {
 struct SiluFp8Args : Fp8PerGroupArgs {};
 
 void launch(const GatedArgs& args, Context& context);
-void launch(const SiluFp8Args& args, Context& context);  // only where a backend fuses
+void launch(const SiluFp8Args& args, Context& context);
 
 }  // namespace llm_kernels
+
+#ifdef LLM_KERNELS_BINDING
+namespace llm_kernels::binding {
+
+template <class Gated>
+void run_gated(Gated& c, Activation activation) {
+  const MergedRows merged{&c.input, &c.out};
+  c.run(GatedArgs{merged.rows_of(c.out), merged.rows_of(c.input), merged.outer(), c.width,
+                  c.input.float_type(), activation});
+}
+
+inline void bind(SiluAndMulCall& c) { run_gated(c, Activation::silu); }
+inline void bind(GeluAndMulCall& c) {
+  run_gated(c, c.tanh ? Activation::gelu_tanh : Activation::gelu);
+}
+inline void bind(SiluAndMulFp8QuantCall& c) { c.run(SiluFp8Args{group_args(c)}); }
+
+}  // namespace llm_kernels::binding
+#endif

@@ -20,3 +20,14 @@ struct AwqArgs {
 void launch(const AwqArgs& args, Context& context);
 
 }  // namespace llm_kernels
+
+#ifdef LLM_KERNELS_BINDING
+namespace llm_kernels::binding {
+
+inline void bind(AwqDequantizeCall& c) {
+  c.run(AwqArgs{c.out.matrix(), c.qweight.matrix(), c.scales.matrix(), c.zeros.matrix(), c.rows,
+                c.words, c.rows / c.groups, c.scales.float_type()});
+}
+
+}  // namespace llm_kernels::binding
+#endif

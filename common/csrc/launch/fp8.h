@@ -9,7 +9,7 @@ enum class Fp8 : int32_t { e4m3fn, e4m3fnuz };
 // e4m3fnuz reaches 240, but engines clamp it at 224, which has the bits of e4m3fn's 448.
 constexpr float max_of(Fp8 format) { return format == Fp8::e4m3fn ? 448.0f : 224.0f; }
 
-// The least scale that per-token quantisation gives a row.
+// The smallest scale that per-token quantisation gives a row.
 constexpr float min_scale_of(Fp8 format) { return 1.0f / (max_of(format) * 512.0f); }
 
 // A code is its scaled value clamped to +-max_of(format), NaN going to the top, then rounded to
@@ -56,3 +56,52 @@ void launch(const Fp8PerTokenArgs& args, Context& context);
 void launch(const Fp8PerGroupArgs& args, Context& context);
 
 }  // namespace llm_kernels
+
+#ifdef LLM_KERNELS_BINDING
+namespace llm_kernels::binding {
+
+inline Fp8Tensors fp8_tensors(const Tensor& out, const Tensor& input) {
+  const Fp8 format = out.dtype() == float8_e4m3fn ? Fp8::e4m3fn : Fp8::e4m3fnuz;
+  return {out.matrix(), input.matrix(), out.size(0), out.size(1), input.float_type(), format};
+}
+
+template <class PerToken>
+Fp8PerTokenArgs token_args(const PerToken& c) {
+  const Tensor &scale = c.scale, &bound = c.scale_ub;
+  return {fp8_tensors(c.out, c.input), scale.strided<float>(), bound.data<const float>()};
+}
+
+template <class PerGroup>
+Fp8PerGroupArgs group_args(const PerGroup& c) {
+  const Tensor& scales = c.scales;
+  return {fp8_tensors(c.out, c.input),
+          scales.data<float>(),
+          scales.stride(0),
+          scales.stride(1),
+          c.group_size,
+          float(c.eps),
+          c.power_of_two};
+}
+
+inline void bind(Fp8QuantStaticCall& c) {
+  Fp8StaticArgs args{
+      fp8_tensors(c.out, c.input), c.scale.data<const float>(), 0, 0, c.tokens, c.hidden};
+  if (c.scale.numel() > 1) {
+    args.scale_row_stride = c.scale.stride(0);
+    args.scale_column_stride = c.scale.stride(1);
+    args.block_rows /= c.scale.size(0);
+    args.block_columns /= c.scale.size(1);
+  }
+  c.run(args);
+}
+
+inline void bind(Fp8QuantPerTensorCall& c) {
+  if (c.out.empty()) return c.scale.fill(0);
+  c.run(Fp8PerTensorArgs{fp8_tensors(c.out, c.input), c.scale.data<float>()});
+}
+
+inline void bind(Fp8QuantPerTokenCall& c) { c.run(token_args(c)); }
+inline void bind(PerGroupFp8QuantCall& c) { c.run(group_args(c)); }
+
+}  // namespace llm_kernels::binding
+#endif

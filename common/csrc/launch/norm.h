@@ -38,6 +38,51 @@ struct OffsetNormFp8Args {
 void launch(const OffsetNormArgs& args, Context& context);
 void launch(const OffsetNormFp8Args& args, Context& context);
 void launch(const RmsNormArgs& args, Context& context);
-void launch(const RmsNormFp8Args& args, Context& context);  // only where a backend fuses
+void launch(const RmsNormFp8Args& args, Context& context);
 
 }  // namespace llm_kernels
+
+#ifdef LLM_KERNELS_BINDING
+namespace llm_kernels::binding {
+
+template <class Norm>
+RmsNormArgs norm_args(const Norm& c, const Tensor& out, const Tensor& residual) {
+  const MergedRows merged{&c.input, &out, &residual};
+  return {merged.rows_of(out),
+          merged.rows_of(c.input),
+          merged.rows_of(residual),
+          merged.outer(),
+          c.hidden,
+          c.weight.data(),
+          c.input.float_type(),
+          float(c.eps)};
+}
+
+template <class Norm>
+OffsetNormArgs offset_args(const Norm& c, const Tensor& out, const Tensor& residual) {
+  return {norm_args(c, out, residual), c.weight.float_type(), float(c.weight_offset)};
+}
+
+template <class Args, class Fusion, class NormArgs>
+void run_norm_fp8(Fusion& c, const NormArgs& norm) {
+  Fp8PerTokenArgs quant = token_args(c);
+  if (c.out.empty()) return c.scale.fill(min_scale_of(quant.format));
+  quant.input = {};
+  c.run(Args{norm, quant});
+}
+
+inline void bind(RmsNormCall& c) { c.run(norm_args(c, c.out, kNone)); }
+inline void bind(FusedAddRmsNormCall& c) { c.run(norm_args(c, c.input, c.residual)); }
+inline void bind(OffsetRmsNormCall& c) { c.run(offset_args(c, c.out, kNone)); }
+inline void bind(OffsetAddRmsNormCall& c) { c.run(offset_args(c, c.input, c.residual)); }
+
+inline void bind(FusedAddRmsNormFp8QuantCall& c) {
+  run_norm_fp8<RmsNormFp8Args>(c, norm_args(c, kNone, c.residual));
+}
+
+inline void bind(OffsetNormFp8QuantCall& c) {
+  run_norm_fp8<OffsetNormFp8Args>(c, offset_args(c, kNone, c.residual));
+}
+
+}  // namespace llm_kernels::binding
+#endif

@@ -43,3 +43,47 @@ void launch(const MropeArgs& args, Context& context);
 void launch(const RotaryArgs& args, Context& context);
 
 }  // namespace llm_kernels
+
+#ifdef LLM_KERNELS_BINDING
+namespace llm_kernels::binding {
+
+template <class Rotary>
+RotaryArgs rotary_args(const Rotary& c) {
+  const bool batched = len(c.outer) == 2;
+  const auto heads_of = [&](const Tensor& heads, int64_t count) -> Heads {
+    if (heads.empty()) return {};
+    const bool flat = heads.dim() == len(c.outer) + 1;
+    return {heads.data(c.offset), batched ? heads.stride(0) : 0, heads.stride(batched),
+            flat ? c.head_size : heads.stride(-2), count};
+  };
+  RotaryArgs args{};
+  args.positions = c.positions.index_table();
+  args.batch = batched ? c.outer.data[0] : 1;
+  args.length = c.positions.size(-1);
+  args.query = heads_of(c.query, c.heads);
+  args.key = heads_of(c.key, c.key_heads);
+  if (c.query.empty()) std::swap(args.query, args.key);  // kernels may count on a query head
+  args.cache = c.cos_sin_cache.matrix();
+  args.cache_rows = c.rows;
+  args.pairs = c.rotated / 2;
+  args.type = c.query.float_type();
+  args.cache_type = c.cos_sin_cache.float_type();
+  args.neox = c.is_neox;
+  args.inverse = c.inverse;
+  return args;
+}
+
+inline void bind(RotaryEmbeddingCall& c) {
+  if (!c.cos_sin_cache.empty()) c.run(rotary_args(c));
+}
+
+inline void bind(MropeCall& c) {
+  if (c.cos_sin_cache.empty()) return;
+  MropeArgs args{rotary_args(c), c.positions.stride(0), int32_t(c.height_pairs),
+                 int32_t(c.width_pairs), c.interleaved};
+  args.positions.row_stride = len(c.outer) == 2 ? c.positions.stride(1) : 0;
+  c.run(args);
+}
+
+}  // namespace llm_kernels::binding
+#endif

@@ -3,6 +3,14 @@
 // The binding has checked every args struct before launch() sees it: shapes agree, outputs overlap
 // nothing they may not, and there is at least one element to write. It has not looked at values, so
 // a kernel must distrust every index. Strides count elements, and may be 0 on an input.
+//
+// For each struct a backend may define either or both of these, which are tried in this order:
+//
+//   bool launch_tuned(const Args&, Context&);  // may decline, before it launches anything
+//   void launch(const Args&, Context&);        // takes every call
+//
+// Each header ends in the bind() of its ops, which fills the struct from a checked call that has an
+// element to write. Only the binding sees that part.
 #pragma once
 
 #include <cstddef>

@@ -1,29 +1,51 @@
-"""One op of the spec: its registration, and the checks that every op shares."""
+"""One op: all that its module declares, and its definition in torch's dispatcher."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, TypedDict
 
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from typing_extensions import Required, Unpack
 
+from . import _checks
 from ._checks import Arg
-from ._overlap import Footprint, may_overlap, may_overlap_itself
+from ._codegen import PYTHON, Checks
+from ._examples import Arguments, Data, Examples
+from ._overlap import check_overlaps
+from ._signature import Values, parameters_of, schema_of
+from ._tolerance import Close, difference
 
-_NAMESPACE = "llm_kernels"
-_LIBRARY = torch.library.Library(_NAMESPACE, "DEF")
+_LIBRARY = torch.library.Library("llm_kernels", "DEF")
 
-OPS: dict[str, "Op"] = {}
+ALL_OPS: dict[str, "Op"] = {}
 """Every op, by its registered name."""
 
-# Runs one step of a fusion, given the op and its arguments.
-Run = Callable[..., None]
+Function = Callable[..., None]
+Run = Function  # runs one step of a fusion, given the op and its arguments
+
+
+class Declaration(TypedDict, total=False):
+    """What `op` and `fusion` take. Only the first three are required."""
+
+    args: Required[str]  # the struct that native kernels get, from csrc/launch
+    examples: Required[Examples]
+    flops: Required[str]  # an expression, as in _signature.py
+    tolerance: Mapping[str, Close]  # by output; the others must have the reference's bits
+    # Given a kernel's arguments and the reference's, moves the latter to an answer that is as good.
+    settle: Callable[["Op", Arguments, Arguments], None]
+    bytes: Callable[[Arguments], int]  # the fewest to move, unless that is each tensor once
+    # For a backend with no kernel: by default the reference, which must not wait for the device.
+    composite: Function | None
+    public_name: str
 
 
 class Op:
     """A registered op. It writes into tensors that it is given and returns nothing.
 
-    Each method takes the schema's arguments by position; trailing defaults may be left out.
+    `check`, `check_indices` and `reference` take the schema's arguments by position; trailing
+    defaults may be left out. Backends may rely on those and on these attributes, and on no others.
 
     Attributes:
         name: The name in torch's dispatcher.
@@ -32,32 +54,30 @@ class Op:
         overload: `torch.ops.llm_kernels.NAME.default`.
     """
 
-    def __init__(
-        self,
-        name: str,
-        parameters: str,
-        *,
-        check: Callable[..., None],
-        reference: Callable[..., None],
-        check_indices: Callable[..., None] | None = None,
-        public_name: str | None = None,
-    ) -> None:
-        """Define the op. Its functions get every argument, and the checks get tensors as `Arg`."""
-        self.name = name
-        self.public_name = public_name or name
-        self.schema = f"{name}({parameters}) -> ()"
-        self._check, self._reference, self._check_indices = check, reference, check_indices
+    def __init__(self, function: Function, declared: Declaration, skip: int = 0) -> None:
+        self.name = name = function.__name__.lstrip("_")
+        if name in ALL_OPS:
+            raise ValueError(f"two ops are named {name}")
+        self.public_name, self.args = declared.get("public_name", name), declared["args"]
+        self._function, self._declared, self.examples = function, declared, declared["examples"]
+        self.parameters = list(parameters_of(function, skip))
+        self.composite = declared.get("composite", self.reference)
+        self._signature = f"({schema_of(self.parameters)})"
+        self.schema = f"{name}{self._signature} -> ()"
 
-        _LIBRARY.define(self.schema, tags=[torch.Tag.pt2_compliant_tag])
-        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        self.overload: torch._ops.OpOverload = getattr(getattr(torch.ops, _NAMESPACE), name).default
+        self.overload = self._define(name)
         torch.library.register_fake(self.overload, self.check, lib=_LIBRARY)
+        # A compiled backend with no native kernel registers these: see csrc/binding/tiers.h.
+        self.quick_check = self._define(f"check_{name}")
+        self.tuned = self._define(f"tuned_{name}", "bool")
+        _LIBRARY.impl(self.quick_check, self.check, "CompositeExplicitAutograd")
+        # How public functions run the op. llm_kernels adds checked mode and the guards of autograd.
+        self.call: Function = self.overload
 
         arguments = self.overload._schema.arguments
-        self._parameters = [(a.name, str(a.type), a.is_write) for a in arguments]
         self._defaults = tuple(a.default_value for a in arguments)
         self._required = sum(not a.has_default_value() for a in arguments)
-        OPS[name] = self
+        ALL_OPS[name] = self
 
     def __repr__(self) -> str:
         return f"Op({self.schema})"
@@ -69,107 +89,121 @@ class Op:
     def check_indices(self, *args: Any) -> None:
         """Run `check`, then raise for the first index that kernels would skip, unless it is a -1
         that means none. Synchronises with the device."""
-        named = self._checked(args)
-        if self._check_indices:
-            self._check_indices(*named)
+        names = self._checked(args)
+        for parameter in self.parameters:
+            for values in parameter.marked(Values) if names[parameter.name] else ():
+                values.check(names[parameter.name], names)
 
     def reference(self, *args: Any) -> None:
         """Do the op in plain PyTorch, on any device, for arguments that pass `check`."""
         with torch.no_grad():
-            self._reference(*map(_sliceable, self._completed(args)))
+            self._function(*map(_sliceable, self.completed(args)))
 
-    def _completed(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def example(self, data: Data, tokens: int, **options: Any) -> Arguments:
+        """A call's arguments, in the order of the schema."""
+        built = self.examples.build(data, tokens, **options)
+        return {p.name: built.get(p.name, p.default) for p in self.parameters}
+
+    def disagreement(self, got: Arguments, want: Arguments) -> str | None:
+        """How a kernel's outputs differ from the reference's by more than the op allows."""
+        if settle := self._declared.get("settle"):
+            settle(self, got, want)
+        for name in (p.name for p in self.parameters if p.written and want[p.name] is not None):
+            close = self._declared.get("tolerance", {}).get(name)
+            if problem := difference(got[name], want[name], close, want):
+                return f"{name}: {problem}"
+        return None
+
+    def bytes_moved(self, call: Arguments) -> int:
+        if count := self._declared.get("bytes"):
+            return count(call)
+        given = ((p.tensor, call[p.name]) for p in self.parameters if call[p.name] is not None)
+        return sum(value.nbytes * (role.reads + role.writes) for role, value in given if role)
+
+    def flops(self, call: Arguments) -> int:
+        names = self._checked(tuple(call.values()))
+        return int(eval(self._declared["flops"], dict(_checks.FUNCTIONS), names))
+
+    def _define(self, name: str, result: str = "()") -> torch._ops.OpOverload:
+        _LIBRARY.define(f"{name}{self._signature} -> {result}", tags=[torch.Tag.pt2_compliant_tag])
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        overload: torch._ops.OpOverload = getattr(torch.ops.llm_kernels, name).default
+        return overload
+
+    def completed(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if not self._required <= len(args) <= len(self._defaults):
             raise TypeError(f"{self.schema} was given {len(args)} arguments")
         return args + self._defaults[len(args) :]
 
-    def _checked(self, args: tuple[Any, ...]) -> list[Any]:
-        """Check a call, and return its arguments with each tensor as an `Arg`."""
+    @cached_property
+    def _rules(self) -> Callable[..., dict[str, Any]]:
+        checks = Checks(self.parameters, PYTHON)
+        body = [f"{' = '.join(checks.sizes)} = 0", *checks.lines, "return locals()"]
+        header = f"def check(op, {', '.join(p.name for p in self.parameters)}):"
+        dtypes = {_checks.dtype_word(d): d for d in vars(torch).values() if type(d) is torch.dtype}
+        names: dict[str, Any] = vars(_checks) | _checks.FUNCTIONS | dtypes
+        exec(compile("\n  ".join([header, *body]), f"<checks of {self.name}>", "exec"), names)
+        rules: Callable[..., dict[str, Any]] = names["check"]
+        return rules
+
+    def _checked(self, args: tuple[Any, ...]) -> dict[str, Any]:
+        """Check a call. Returns its sizes and arguments by name, with each tensor as an `Arg`."""
         op = self.public_name
         named: list[Any] = []
         tensors: list[Arg] = []
-        for (name, kind, written), value in zip(
-            self._parameters, self._completed(args), strict=True
-        ):
-            if kind == "List[Tensor]":
-                value = [Arg(op, f"{name}[{i}]", item, written) for i, item in enumerate(value)]
+        for each, value in zip(self.parameters, self.completed(args), strict=True):
+            if each.kind == "Tensor[]":
+                value = [Arg(op, f"{each.name}[{i}]", item, False) for i, item in enumerate(value)]
                 tensors += value
-            elif kind == "Tensor" or (kind == "Optional[Tensor]" and value is not None):
-                value = Arg(op, name, value, written)
+            elif each.kind == "Tensor" or (each.kind == "Tensor?" and value is not None):
+                value = Arg(op, each.name, value, each.written)
                 tensors.append(value)
             named.append(value)
         _check_devices(tensors)
-        self._check(*named)
+        names = self._rules(op, *named)
         if all(_has_memory(arg.tensor) for arg in tensors):
-            _check_overlaps(tensors)
-        return named
+            check_overlaps(tensors)
+        return names
 
 
 class Fusion(Op):
-    """An op that gives the same bits as a sequence of others.
+    """An op that gives the same bits as a sequence of others, which are its composite."""
 
-    A backend need not implement it: llm-kernels then calls `unfused`.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        parameters: str,
-        *,
-        check: Callable[..., None],
-        steps: Callable[..., None],
-        check_indices: Callable[..., None] | None = None,
-    ) -> None:
-        """`steps` gets a `Run` and every argument. `check` refuses all that a step would."""
-        reference = partial(steps, Op.reference)
-        super().__init__(
-            name, parameters, check=check, reference=reference, check_indices=check_indices
-        )
-        self._steps = steps
-        # As an op, so that a native backend can put its binding's far quicker checks in its place.
-        _LIBRARY.define(f"check_{self.schema}")
-        _LIBRARY.impl(f"check_{name}", self.check, "CompositeExplicitAutograd")
-        _LIBRARY.impl(f"check_{name}", torch.library.fallthrough_kernel, "Autograd")
-        self._check_op = getattr(torch.ops.llm_kernels, f"check_{name}").default
+    def __init__(self, steps: Function, declared: Declaration) -> None:
+        super().__init__(steps, declared, skip=1)
+        self._steps, self._function = steps, partial(steps, Op.reference)
+        self.composite = partial(steps, lambda step, *args: step.overload(*args))
 
     def unfused(self, *args: Any) -> None:
         """Check the call, then run each step on the backend of the tensors' device."""
-        self._check_op(*args)
-        self._steps(_dispatch, *self._completed(args))
+        self.quick_check(*args)
+        assert self.composite
+        self.composite(*self.completed(args))
 
 
-def _dispatch(op: Op, *args: Any) -> None:
-    op.overload(*args)
+def op(**declared: Unpack[Declaration]) -> Callable[[Function], Op]:
+    """Declares an op by its reference, whose name and signature it takes."""
+    return partial(Op, declared=declared)
 
 
-def _check_devices(args: list[Arg]) -> None:
+def fusion(**declared: Unpack[Declaration]) -> Callable[[Function], Fusion]:
+    """Declares an op by its steps, which get a `Run` first. It refuses all that a step would."""
+    return partial(Fusion, declared=declared)
+
+
+def _check_devices(args: Sequence[Arg]) -> None:
     first_input = next((arg for arg in args if not arg.written), args[0])
     device = first_input.tensor.device
     for arg in args:
         if arg.tensor.device != device:
-            arg.refuse(f"be on the device of {first_input.name} ({device})", arg.tensor.device)
+            arg.refuse(f"be on the device of {first_input.name()} ({device})", arg.tensor.device)
 
 
 def _sliceable(value: Any) -> Any:
     """An empty tensor may have strides so large that torch cannot slice it."""
-    is_empty = isinstance(value, torch.Tensor) and value.numel() == 0
+    is_empty = isinstance(value, Tensor) and value.numel() == 0
     return value.new_empty(value.shape) if is_empty else value
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
-    return not tensor.is_meta and (type(tensor) is torch.Tensor or not is_fake(tensor))
-
-
-def _check_overlaps(args: list[Arg]) -> None:
-    touched = [(a, _sliceable(a.tensor)[..., a.used] if a.used else a.tensor) for a in args]
-    footprints = [(arg, Footprint.of(tensor)) for arg, tensor in touched if tensor.numel()]
-    for output, footprint in footprints:
-        if not output.written:
-            continue
-        if may_overlap_itself(footprint):
-            output.refuse_strides("not overlap itself")
-        for other, others_footprint in footprints:
-            if other is output or (other is output.may_be and footprint == others_footprint):
-                continue
-            if may_overlap(footprint, others_footprint):
-                output.refuse(f"not overlap {other.name}", "tensors that may share memory")
+def _has_memory(tensor: Tensor) -> bool:
+    return not tensor.is_meta and (type(tensor) is Tensor or not is_fake(tensor))

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from ._checks import Arg, join
+
 
 class Footprint(NamedTuple):
     """The bytes of a tensor that has elements."""
@@ -51,3 +53,20 @@ def may_overlap(a: Footprint, b: Footprint) -> bool:
         period and a.extent(period) <= distance % period <= period - b.extent(period)
         for _, period in a.steps + b.steps
     )
+
+
+def check_overlaps(args: list[Arg]) -> None:
+    """No output overlaps itself or another argument."""
+    touched = [(a, a.tensor[..., a.used] if a.used else a.tensor) for a in args if a.numel()]
+    footprints = [(arg, Footprint.of(tensor)) for arg, tensor in touched if tensor.numel()]
+    for output, footprint in footprints:
+        if not output.written:
+            continue
+        if may_overlap_itself(footprint):
+            got = join("shape ", output.shape(), " with strides ", output.strides())
+            output.refuse("not overlap itself", got)
+        for other, others_footprint in footprints:
+            if other is output or (other is output.alias and footprint == others_footprint):
+                continue
+            if may_overlap(footprint, others_footprint):
+                output.refuse(f"not overlap {other.name()}", "tensors that may share memory")

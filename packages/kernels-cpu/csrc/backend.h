@@ -5,9 +5,6 @@
 
 #define LLM_KERNELS_DISPATCH_KEY CPU
 
-// A fusion saves a launch, and there is none to save here.
-#define LLM_KERNELS_UNFUSED
-
 namespace llm_kernels::backend {
 
 inline void* current_stream(int32_t /*device*/) { return nullptr; }

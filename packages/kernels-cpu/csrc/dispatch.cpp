@@ -1,4 +1,4 @@
-// Chooses an instruction set once, and sends each launch() to it.
+// Chooses an instruction set once.
 #include "dispatch.h"
 
 #include <torch/csrc/stable/library.h>
@@ -7,19 +7,11 @@
 #include <stdexcept>
 #include <string>
 
-#include "launch/activation.h"
-#include "launch/awq.h"
-#include "launch/fp8.h"
-#include "launch/lora.h"
-#include "launch/moe.h"
-#include "launch/norm.h"
-#include "launch/rotary.h"
-
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
 
-namespace llm_kernels {
+namespace llm_kernels::cpu {
 namespace {
 
 bool has_avx2() {
@@ -43,36 +35,14 @@ bool choose_avx2() {
                            " or 'baseline'");
 }
 
+std::string isa() { return uses_avx2() ? "avx2" : "baseline"; }
+
+}  // namespace
+
 bool uses_avx2() {
   static const bool chosen = choose_avx2();
   return chosen;
 }
-
-std::string isa() { return uses_avx2() ? "avx2" : "baseline"; }
-
-template <class Args>
-void dispatch(const Args& args, Context& context) {
-#ifdef __x86_64__
-  if (uses_avx2()) return cpu::avx2::run(args, context);
-#endif
-  cpu::baseline::run(args, context);
-}
-
-}  // namespace
-
-void launch(const Fp8StaticArgs& args, Context& context) { dispatch(args, context); }
-void launch(const Fp8PerTensorArgs& args, Context& context) { dispatch(args, context); }
-void launch(const Fp8PerTokenArgs& args, Context& context) { dispatch(args, context); }
-void launch(const Fp8PerGroupArgs& args, Context& context) { dispatch(args, context); }
-void launch(const RmsNormArgs& args, Context& context) { dispatch(args, context); }
-void launch(const GatedArgs& args, Context& context) { dispatch(args, context); }
-void launch(const AwqArgs& args, Context& context) { dispatch(args, context); }
-void launch(const RotaryArgs& args, Context& context) { dispatch(args, context); }
-void launch(const TopkArgs& args, Context& context) { dispatch(args, context); }
-void launch(const MoeSumArgs& args, Context& context) { dispatch(args, context); }
-void launch(const ShrinkArgs& args, Context& context) { dispatch(args, context); }
-void launch(const ExpandArgs& args, Context& context) { dispatch(args, context); }
-void launch(const AddLoraArgs& args, Context& context) { dispatch(args, context); }
 
 // The library exports no symbol, so the Python package asks through an op.
 STABLE_TORCH_LIBRARY(kernels_cpu, m) {
@@ -80,4 +50,4 @@ STABLE_TORCH_LIBRARY(kernels_cpu, m) {
   m.impl("isa", TORCH_BOX(&isa));
 }
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::cpu

@@ -1,5 +1,6 @@
 // The files of kernels/ are compiled once per instruction set, each time into that set's namespace,
-// where they specialise run() for their args structs.
+// where they specialise run() for their args structs. No fusion has one: a fusion saves a launch,
+// and there is none to save here.
 //
 // They may call no inline function or template from outside that namespace, std::min included: the
 // linker keeps one copy of such a function, and could hand the AVX2 one to the baseline.
@@ -21,4 +22,22 @@ template <class Args>
 void run(const Args& args, Context& context);
 }
 
+bool uses_avx2();
+
+template <class Args>
+static void dispatch(const Args& args, Context& context) {
+#ifdef __x86_64__
+  if (uses_avx2()) return avx2::run(args, context);
+#endif
+  baseline::run(args, context);
+}
+
 }  // namespace llm_kernels::cpu
+
+// Ends a file of kernels/, once for each struct that it has a run() for.
+#ifdef LLM_KERNELS_BASELINE
+#define LLM_KERNELS_LAUNCH(Args) \
+  void llm_kernels::launch(const Args& args, Context& context) { cpu::dispatch(args, context); }
+#else
+#define LLM_KERNELS_LAUNCH(Args)
+#endif

@@ -5,8 +5,8 @@
 
 namespace llm_kernels::cpu {
 
-static constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+static constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+static constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 

@@ -21,7 +21,7 @@ static void parallel_for(int64_t count, int64_t cost, Body body) {
   const auto range = [](int64_t begin, int64_t end, void* state) {
     for (int64_t i = begin; i < end; ++i) (*static_cast<Body*>(state))(i);
   };
-  run_on_pool(count, ceil_div(kGrain, most(cost, 1)), range, &body);
+  run_on_pool(count, ceil_div(kGrain, max(cost, 1)), range, &body);
 }
 
 struct Tile {
@@ -34,11 +34,11 @@ struct Tile {
 template <class Body>
 static void parallel_tiles(int64_t rows, int64_t columns, int64_t cost, Body body) {
   if (rows == 0 || columns == 0) return;
-  const int64_t width = least(columns, kTileColumns), across = ceil_div(columns, width);
-  const int64_t height = least(rows, ceil_div(kGrain, width * cost));
+  const int64_t width = min(columns, kTileColumns), across = ceil_div(columns, width);
+  const int64_t height = min(rows, ceil_div(kGrain, width * cost));
   parallel_for(ceil_div(rows, height) * across, height * width * cost, [&](int64_t i) {
     const int64_t row = i / across * height, column = i % across * width;
-    body(Tile{row, least(row + height, rows), column, least(width, columns - column)});
+    body(Tile{row, min(row + height, rows), column, min(width, columns - column)});
   });
 }
 

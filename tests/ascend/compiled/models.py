@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from kernels_ascend._registration import run
-from kernels_common._moe import aligned_size
+from kernels_common._ops.moe_align import block_count
 
 BF16, FP32 = torch.bfloat16, torch.float32
 FLOATS = torch.float16, BF16, FP32
@@ -78,7 +78,7 @@ def rotary(tokens, dtype):
 
 def moe(tokens, dtype):
     for (experts, k), width in zip(ROUTERS, WIDTHS, strict=False):
-        ids, size = empty(INT32, tokens, k), aligned_size(tokens * k, experts, 16)
+        ids, size = empty(INT32, tokens, k), 16 * block_count(tokens * k, experts, 16)
         aligned = (empty(INT32, n) for n in (size, size // 16, 1))
         logits, slots = empty(dtype, tokens, experts), empty(dtype, tokens, k, width)
         choice, groups = (empty(FP32, tokens, k), ids, logits, True), 8 if experts == 256 else 1

@@ -45,7 +45,7 @@ def without_values(function, args):
 def run_unfused(name, *args):
     op = OPS[name]
     if isinstance(op, Fusion):
-        op._steps(lambda step, *args: run(step.name, *args), *op._completed(args))
+        op._steps(lambda step, *args: run(step.name, *args), *op.completed(args))
     else:
         run(name, *args)
 
@@ -59,7 +59,7 @@ def test_no_op_reads_a_device_value(name, tokens):
     call = sample(rig, name, tokens, index_type=torch.int64)
     with Intercept(lambda op, args: registered.append((op.name, *args))):
         call(call.tensors(rig.device))
-    for args in registered:
+    for args in (args for args in registered if args[0] in OPS):
         assert bool(without_values(run_unfused, args)) == (tokens > 0)
 
 

@@ -53,3 +53,5 @@ void run(const GatedArgs& args, Context&) {
 }
 
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA
+
+LLM_KERNELS_LAUNCH(GatedArgs)

@@ -71,3 +71,5 @@ void run(const AwqArgs& args, Context&) {
 }
 
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA
+
+LLM_KERNELS_LAUNCH(AwqArgs)

@@ -76,7 +76,7 @@ void for_blocks(const Fp8StaticArgs& args, const Tile& tile, int64_t row, Body b
   const int64_t end = tile.first_column + tile.columns;
   int64_t column = tile.first_column;
   for (int64_t block = column / args.block_columns; column < end; ++block) {
-    const int64_t next = least((block + 1) * args.block_columns, end);
+    const int64_t next = min((block + 1) * args.block_columns, end);
     body(column, next - column, scales[block * args.scale_column_stride]);
     column = next;
   }
@@ -168,3 +168,8 @@ void run(const Fp8PerGroupArgs& args, Context&) {
 }
 
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA
+
+LLM_KERNELS_LAUNCH(Fp8StaticArgs)
+LLM_KERNELS_LAUNCH(Fp8PerTensorArgs)
+LLM_KERNELS_LAUNCH(Fp8PerTokenArgs)
+LLM_KERNELS_LAUNCH(Fp8PerGroupArgs)

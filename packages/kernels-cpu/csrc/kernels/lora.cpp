@@ -18,7 +18,7 @@ constexpr int64_t kMinRows = 8 * kTileRows;
 
 LoraBatches make_batches(const LoraRows& rows, Context& context) {
   const int64_t share = round_up(ceil_div(rows.tokens, thread_count()), kTileRows);
-  return batch_by_adapter(rows, least(most(share, kMinRows), kMaxRows), context);
+  return batch_by_adapter(rows, min(max(share, kMinRows), kMaxRows), context);
 }
 
 bool has_adapter(const LoraBatch& batch) { return batch.tokens->adapter != kNoAdapter; }
@@ -26,8 +26,8 @@ bool has_adapter(const LoraBatch& batch) { return batch.tokens->adapter != kNoAd
 // The widest block that still gives each thread a task.
 int64_t block_width(const Product& product, int64_t batches, int64_t threads) {
   const int64_t blocks =
-      most(ceil_div(product.columns, max_columns(product)), ceil_div(threads, batches));
-  return most(round_up(ceil_div(product.columns, blocks), kPanel), kPanel);
+      max(ceil_div(product.columns, max_columns(product)), ceil_div(threads, batches));
+  return max(round_up(ceil_div(product.columns, blocks), kPanel), kPanel);
 }
 
 void multiply_all(const Product* products, int count, const LoraBatches& all, Context& context) {
@@ -42,7 +42,7 @@ void multiply_all(const Product* products, int count, const LoraBatches& all, Co
   if (batches == 0) return;
   for (int i = 0; i < count; ++i) weights += products[i].columns * products[i].depth;
   const int64_t work = (tokens + kWeightCost * batches) * weights;
-  int64_t threads = least(most(work / kWorkPerThread, 1), thread_count());
+  int64_t threads = min(max(work / kWorkPerThread, 1), thread_count());
 
   int64_t widths[kMaxSlices], first_block[kMaxSlices + 1] = {};
   for (int i = 0; i < count; ++i) {
@@ -50,7 +50,7 @@ void multiply_all(const Product* products, int count, const LoraBatches& all, Co
     first_block[i + 1] = first_block[i] + ceil_div(products[i].columns, widths[i]);
   }
   const int64_t blocks = first_block[count], tasks = all.count * blocks;
-  threads = least(threads, most(tasks, 1));
+  threads = min(threads, max(tasks, 1));
   auto* workspaces =
       static_cast<Workspace*>(packs ? context.scratch(threads * sizeof(Workspace)) : nullptr);
 
@@ -63,7 +63,7 @@ void multiply_all(const Product* products, int count, const LoraBatches& all, Co
       int i = 0;
       while (block >= first_block[i + 1]) ++i;
       const int64_t column = (block - first_block[i]) * widths[i];
-      multiply(products[i], batch, column, least(widths[i], products[i].columns - column),
+      multiply(products[i], batch, column, min(widths[i], products[i].columns - column),
                packs ? workspaces + thread : nullptr);
     }
   });
@@ -123,3 +123,7 @@ void run(const AddLoraArgs& args, Context& context) {
 }
 
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA
+
+LLM_KERNELS_LAUNCH(ShrinkArgs)
+LLM_KERNELS_LAUNCH(ExpandArgs)
+LLM_KERNELS_LAUNCH(AddLoraArgs)

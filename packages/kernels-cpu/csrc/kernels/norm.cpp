@@ -17,7 +17,7 @@ double sum_of_squares(int64_t size, Value value) {
   constexpr int kChains = 4;  // hides the latency of the sum
   double total = 0;
   for (int64_t i = 0; i < size;) {
-    const int64_t end = least(i + kRun, size);
+    const int64_t end = min(i + kRun, size);
     F32 sums[kChains] = {};
     const auto add = [&](F32& sum, F32 v) { sum = multiply_add(v, v, sum); };
     for (; i + kChains * kLanes <= end; i += kChains * kLanes) {
@@ -31,8 +31,9 @@ double sum_of_squares(int64_t size, Value value) {
   return total;
 }
 
-template <class T>
-void normalise(const RmsNormArgs& args, int64_t row) {
+// weigh(values, i, count) multiplies by the weights from column i on.
+template <class T, class Weigh>
+void normalise(const RmsNormArgs& args, int64_t row, Weigh weigh) {
   const T* x = row_of<T>(args.input, args.outer, row);
   double squares;
   if (args.residual.data) {
@@ -47,12 +48,15 @@ void normalise(const RmsNormArgs& args, int64_t row) {
         sum_of_squares(args.hidden, [=](int64_t i, auto count) { return load(x + i, count); });
   }
   const float factor = 1.0f / __builtin_sqrtf(static_cast<float>(squares / args.hidden) + args.eps);
-  const T* weight = static_cast<const T*>(args.weight);
   T* out = row_of<T>(args.out, args.outer, row);
   for_lanes(args.hidden, [=](int64_t i, auto count) {
-    const F32 v = load(x + i, count) * factor;
-    store(out + i, weight ? v * load(weight + i, count) : v, count);
+    store(out + i, weigh(load(x + i, count) * factor, i, count), count);
   });
+}
+
+template <class T, class Weigh>
+void normalise_rows(const RmsNormArgs& args, Weigh weigh) {
+  parallel_for(args.outer.rows, args.hidden, [&](int64_t row) { normalise<T>(args, row, weigh); });
 }
 
 }  // namespace
@@ -60,9 +64,29 @@ void normalise(const RmsNormArgs& args, int64_t row) {
 template <>
 void run(const RmsNormArgs& args, Context&) {
   with_type(args.type, [&](auto element) {
-    parallel_for(args.outer.rows, args.hidden,
-                 [&](int64_t row) { normalise<decltype(element)>(args, row); });
+    using T = decltype(element);
+    normalise_rows<T>(args,
+                      [weight = static_cast<const T*>(args.weight)](F32 v, int64_t i, auto count) {
+                        return weight ? v * load(weight + i, count) : v;
+                      });
+  });
+}
+
+template <>
+void run(const OffsetNormArgs& args, Context&) {
+  with_type(args.type, [&](auto element) {
+    using T = decltype(element);
+    const auto run_with = [&](const auto* weight) {
+      normalise_rows<T>(args, [weight, offset = args.weight_offset](F32 v, int64_t i, auto count) {
+        return v * (load(weight + i, count) + offset);
+      });
+    };
+    args.weight_type == Float::f32 ? run_with(static_cast<const float*>(args.weight))
+                                   : run_with(static_cast<const T*>(args.weight));
   });
 }
 
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA
+
+LLM_KERNELS_LAUNCH(RmsNormArgs)
+LLM_KERNELS_LAUNCH(OffsetNormArgs)

@@ -20,7 +20,7 @@ struct WeightRows {
                      block.tokens->adapter * block.adapter_stride +
                      block.first_column * block.row_stride;
     for (int j = 0; j < kLanes; ++j) {
-      rows[j] = first + least(column + j, block.width - 1) * block.row_stride;
+      rows[j] = first + min(column + j, block.width - 1) * block.row_stride;
     }
   }
 };
@@ -93,7 +93,7 @@ Lookahead look_at(const Block& block, const Matrix& matrix, Float type, int64_t 
   Lookahead ahead = {};
   with_type(type, [&](auto element) {
     for (int i = 0; i < kTileRows; ++i) {
-      const int64_t row = block.tokens[least(first_row + i, block.rows - 1)].row;
+      const int64_t row = block.tokens[min(first_row + i, block.rows - 1)].row;
       ahead.rows[i] = reinterpret_cast<char*>(row_of<decltype(element)>(matrix, row) + column);
     }
     ahead.bytes = size * sizeof(element);
@@ -111,7 +111,7 @@ void multiply_tiles(const Workspace& work, int64_t depth, int64_t width, bool ad
     F32 left[kRows] = {}, right[kRows] = {};
     for (int64_t i = 0; i < depth;) {
       ahead.step();
-      for (const int64_t end = least(i + kStepsPerLine, depth); i < end; ++i, weights += kPanel) {
+      for (const int64_t end = min(i + kStepsPerLine, depth); i < end; ++i, weights += kPanel) {
         const F32 low = load(weights), high = load(weights + kLanes);
 #pragma GCC unroll 8
         for (int row = 0; row < kRows; ++row) {
@@ -141,11 +141,11 @@ void multiply_packed(const Block& block, Workspace& work) {
   const bool deep = block.depth > kMaxDepth;
   int64_t first = 0;
   do {
-    const int64_t depth = least(kMaxDepth, block.depth - first);
+    const int64_t depth = min(kMaxDepth, block.depth - first);
     with_type(block.weight_type,
               [&](auto element) { pack<decltype(element)>(block, first, depth, work.weights); });
     for (int64_t row = 0; row < block.rows; row += kTileRows) {
-      const int64_t rows = least(kTileRows, block.rows - row);
+      const int64_t rows = min(kTileRows, block.rows - row);
       for (int64_t i = 0; i < rows; ++i) {
         widen(work.inputs + i * kMaxDepth, block.input, block.input_type, block.tokens[row + i].row,
               first, depth);

@@ -43,8 +43,8 @@ inline bool is_packed(const LoraBatch& batch) { return batch.group_size >= kMinP
 
 // The widest block of a product, a multiple of kPanel.
 inline int64_t max_columns(const Product& product) {
-  const int64_t depth = least(most(product.depth, 1), kMaxDepth);
-  return least(kMaxColumns, kMaxWeights / depth / kPanel * kPanel);
+  const int64_t depth = min(max(product.depth, 1), kMaxDepth);
+  return min(kMaxColumns, kMaxWeights / depth / kPanel * kPanel);
 }
 
 // Computes one block: `columns` columns from `first_column`, for a batch that has an adapter.

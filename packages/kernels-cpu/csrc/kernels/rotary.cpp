@@ -18,12 +18,14 @@ struct Angles {
   float cos[2 * kPairs], sin[2 * kPairs];
 };
 
-void read_angles(const RotaryArgs& args, int64_t position, int64_t first, Angles& angles) {
-  const int64_t pairs = least(kPairs, args.pairs - first);
-  angles.first = first;
-  angles.pairs = pairs;
-  widen(angles.cos, args.cache, args.cache_type, position, first, pairs);
-  widen(angles.sin, args.cache, args.cache_type, position, args.pairs + first, pairs);
+void read_pairs(const RotaryArgs& args, int64_t position, Angles& angles) {
+  const int64_t first = angles.first;
+  widen(angles.cos, args.cache, args.cache_type, position, first, angles.pairs);
+  widen(angles.sin, args.cache, args.cache_type, position, args.pairs + first, angles.pairs);
+}
+
+void arrange(const RotaryArgs& args, Angles& angles) {
+  const int64_t pairs = angles.pairs;
   if (args.inverse) {
     for (int64_t i = 0; i < pairs; i += kLanes) store(angles.sin + i, -load(angles.sin + i));
   }
@@ -69,22 +71,57 @@ void rotate(const RotaryArgs& args, const Heads& heads, int64_t batch, int64_t t
   });
 }
 
-}  // namespace
-
-template <>
-void run(const RotaryArgs& args, Context&) {
+// read(batch, token, angles) fills in the entries of some pairs, or returns false to skip the
+// token.
+template <class Read>
+void rotate_tokens(const RotaryArgs& args, Read read) {
   const int64_t channels = (args.query.count + args.key.count) * 2 * args.pairs;
   parallel_for(args.batch * args.length, channels, [&](int64_t i) {
     const int64_t batch = i / args.length, token = i % args.length;
-    const int64_t position = index_at(args.positions, batch, token);
-    if (!in_range(position, args.cache_rows)) return;
     Angles angles;
-    for (int64_t first = 0; first < args.pairs; first += kPairs) {
-      read_angles(args, position, first, angles);
+    for (angles.first = 0; angles.first < args.pairs; angles.first += kPairs) {
+      angles.pairs = min(kPairs, args.pairs - angles.first);
+      if (!read(batch, token, angles)) return;
+      arrange(args, angles);
       rotate(args, args.query, batch, token, angles);
       rotate(args, args.key, batch, token, angles);
     }
   });
 }
 
+}  // namespace
+
+template <>
+void run(const RotaryArgs& args, Context&) {
+  rotate_tokens(args, [&](int64_t batch, int64_t token, Angles& angles) {
+    const int64_t position = index_at(args.positions, batch, token);
+    if (!in_range(position, args.cache_rows)) return false;
+    read_pairs(args, position, angles);
+    return true;
+  });
+}
+
+template <>
+void run(const MropeArgs& args, Context&) {
+  rotate_tokens(args, [&](int64_t batch, int64_t token, Angles& angles) {
+    const IndexTable& table = args.positions;
+    const int64_t place = batch * table.row_stride + token * table.column_stride;
+    for (int axis = 0; axis < 3; ++axis) {
+      const int64_t position = read_index(table.data, place + axis * args.axis_stride, table.wide);
+      if (!in_range(position, args.cache_rows)) return false;
+      Angles own;
+      own.first = angles.first, own.pairs = angles.pairs;
+      read_pairs(args, position, axis == 0 ? angles : own);
+      for (int64_t i = 0; axis > 0 && i < angles.pairs; ++i) {
+        if (axis_of(args, int32_t(angles.first + i)) != axis) continue;
+        angles.cos[i] = own.cos[i], angles.sin[i] = own.sin[i];
+      }
+    }
+    return true;
+  });
+}
+
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA
+
+LLM_KERNELS_LAUNCH(RotaryArgs)
+LLM_KERNELS_LAUNCH(MropeArgs)

@@ -91,8 +91,8 @@ int32_t pick_best(int32_t* keys, int32_t experts) {
 int32_t key_of_group(const int32_t* keys, int32_t size, bool biased) {
   int32_t first = kTaken, second = kTaken;
   for (int32_t i = 0; i < size; ++i) {
-    second = most(second, least(first, keys[i]));
-    first = most(first, keys[i]);
+    second = max(second, min(first, keys[i]));
+    first = max(first, keys[i]);
   }
   return biased ? key_of(F32(I32{} + flip(first)) + F32(I32{} + flip(second)))[0] : first;
 }
@@ -155,3 +155,5 @@ void run(const TopkArgs& args, Context&) {
 }
 
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA
+
+LLM_KERNELS_LAUNCH(TopkArgs)

@@ -16,6 +16,8 @@
 
 namespace llm_kernels::cpu::LLM_KERNELS_ISA {
 
+using cpu::max, cpu::min;  // beside those of vectors
+
 constexpr float kInfinity = __builtin_inff();
 
 enum class F16 : uint16_t {};

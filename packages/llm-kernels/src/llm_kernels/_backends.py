@@ -7,12 +7,15 @@ from importlib.metadata import EntryPoint, entry_points
 import torch
 
 from kernels_common import SPEC_VERSION, Backend, __version__
+from kernels_common._backend import FP8_FORMATS
 
 from . import _settings
 
+FALLBACK_ADVICE = "LLM_KERNELS_FALLBACK=reference runs slow, plain PyTorch where no backend serves."
+
 
 class NoBackendError(RuntimeError):
-    """No loaded backend serves the device of a call, or one that was demanded is unusable."""
+    """No loaded backend serves a valid call, or one that was demanded is unusable."""
 
     __module__ = "llm_kernels"
 
@@ -61,7 +64,7 @@ def advice(device_type: str) -> str:
     extra = _extra_for(device_type)
     if extra and all(found.name != extra for found in _FINDINGS):
         lines.append(f"To install a backend for this device: {_install_command(extra)}")
-    lines.append("LLM_KERNELS_FALLBACK=reference runs slow, plain PyTorch where no backend serves.")
+    lines.append(FALLBACK_ADVICE)
     return "\n".join(lines)
 
 
@@ -146,3 +149,4 @@ SERVING = {
     for found in _FINDINGS
     if found.loaded and found._backend
 }
+FP8_FORMATS.update({kind: b.fp8_dtype for kind, b in SERVING.items() if b.fp8_dtype})

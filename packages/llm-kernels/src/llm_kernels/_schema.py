@@ -26,10 +26,5 @@ def device_of(args: Iterable[Any]) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
-def positions_of(op: Op, *types: str) -> tuple[int, ...]:
-    arguments = op.overload._schema.arguments
-    return tuple(i for i, argument in enumerate(arguments) if str(argument.type) in types)
-
-
-def written_positions(op: Op) -> tuple[int, ...]:
-    return tuple(i for i, argument in enumerate(op.overload._schema.arguments) if argument.is_write)
+def positions_of(op: Op, *kinds: str) -> tuple[int, ...]:
+    return tuple(i for i, parameter in enumerate(op.parameters) if parameter.kind in kinds)

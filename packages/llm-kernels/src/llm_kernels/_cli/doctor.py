@@ -4,17 +4,19 @@ import argparse
 import json
 import os
 import platform
+from collections.abc import Iterator
 from importlib import metadata, util
+from textwrap import fill
 from typing import Any
 
 import torch
 
-from kernels_common import SPEC_VERSION
+from kernels_common import ALL_OPS, SPEC_VERSION
+from kernels_common._tiers import tiers_of
 
 from .. import __version__, backends
 from .._backends import Finding, advice
-from .._cases import cases
-from .._compare import disagreement
+from .cases import small_cases
 from .devices import name_of
 
 
@@ -51,12 +53,17 @@ def findings() -> dict[str, Any]:
 def _backend(finding: Finding) -> dict[str, Any]:
     fields = ("name", "version", "device_type", "loaded", "reason", "details")
     report = {field: getattr(finding, field) for field in fields}
-    report.update(device=None, smoke_call=None)
+    report.update(device=None, smoke_call=None, tiers=None)
     if finding.loaded and finding.device_type:
         try:
             device = torch.device(finding.device_type)
             report["device"] = name_of(device)
-            report["smoke_call"] = disagreement(next(cases((1,))), device) or "ok"
+            report["tiers"] = tiers = {n: tiers_of(op, device.type) for n, op in ALL_OPS.items()}
+            # Of the ops with a kernel, else of the composites.
+            name = min(
+                tiers, key=lambda name: (tiers[name] in ([], ["composite"]), not tiers[name])
+            )
+            report["smoke_call"] = next(small_cases(ALL_OPS[name], 1)).fault(device) or "ok"
         except Exception as error:
             report["smoke_call"] = f"{type(error).__name__}: {error}"
     return report
@@ -89,10 +96,18 @@ def as_text(report: dict[str, Any]) -> str:
         for field in ("reason", "details", "device", "smoke_call"):
             if backend[field]:
                 lines.append(f"  {field.replace('_', ' ')}: {backend[field]}")
+        lines += _tiers_text(backend["tiers"] or {})
     if not report["ok"]:
         lines.append("No backend can run." if report["backends"] else "No backend is installed.")
         lines.append(report["advice"])
     return "\n".join(lines)
+
+
+def _tiers_text(tiers: dict[str, list[str]]) -> Iterator[str]:
+    """The ops, by the first tier that may serve them."""
+    for tier in ("tuned", "native", "composite", "not served"):
+        if names := [name for name, found in tiers.items() if [*found, "not served"][0] == tier]:
+            yield fill(f"  {tier}: {', '.join(names)}", 100, subsequent_indent="    ")
 
 
 def _kernels_text(owner: dict[str, Any] | None) -> str:

@@ -6,8 +6,7 @@ from itertools import cycle, islice
 
 import torch
 
-from .._cases import Arguments
-
+Arguments = Sequence[object]
 Call = Callable[..., object]
 
 # The best sample counts, since other work on the machine can only add time.

@@ -2,9 +2,10 @@
 
 from torch import Tensor, float32
 
-from kernels_common._fp8 import FMAX
+from kernels_common._ops import activation, norm
+from kernels_common._ops.fp8 import FMAX
 
-from .. import _activation, _norm, _ops
+from .. import _ops
 from ._shared import expect_fp8, quantise_groups
 
 
@@ -16,7 +17,7 @@ def rmsnorm(
     enable_pdl: bool | None = None,
 ) -> Tensor:
     """As `llm_kernels.rms_norm`. `enable_pdl` only shapes SGLang's own launch."""
-    return _norm.rms_norm(input, weight, eps, out=out)
+    return norm.rms_norm(input, weight, eps, out=out)
 
 
 def fused_add_rmsnorm(
@@ -32,17 +33,17 @@ def fused_add_rmsnorm(
 
 def silu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
     """As `llm_kernels.silu_and_mul`."""
-    return _activation.silu_and_mul(input, out=out)
+    return activation.silu_and_mul(input, out=out)
 
 
 def gelu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
     """As `llm_kernels.gelu_and_mul`."""
-    return _activation.gelu_and_mul(input, out=out)
+    return activation.gelu_and_mul(input, out=out)
 
 
 def gelu_tanh_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
     """As `llm_kernels.gelu_and_mul` with `approximate="tanh"`."""
-    return _activation.gelu_and_mul(input, approximate="tanh", out=out)
+    return activation.gelu_and_mul(input, approximate="tanh", out=out)
 
 
 def sgl_per_token_group_quant_8bit(

@@ -5,9 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kernels_common._fp8 import FMAX
-
-from .._errors import refuse_shape
+from kernels_common._checks import refuse_shape
+from kernels_common._ops.fp8 import FMAX
 
 
 def fp32_bias(bias: Tensor | None) -> Tensor | None:

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, float32
 
-from .. import _fp8, _ops
-from .._errors import refuse, refuse_shape
+from kernels_common._checks import refuse, refuse_shape
+from kernels_common._ops import fp8
+
+from .. import _ops
 
 _OP = "scaled_fp8_quant"
 
@@ -34,14 +36,14 @@ def scaled_fp8_quant(
             refuse(_OP, "num_token_padding", "be None with output", num_token_padding)
         tokens, hidden = _shape_of(input)
         if num_token_padding > tokens:
-            codes = input.new_zeros(num_token_padding, hidden, dtype=_fp8.codes_dtype(input))
+            codes = input.new_zeros(num_token_padding, hidden, dtype=fp8.codes_dtype(input))
             if per_token:
                 found = input.new_zeros(num_token_padding, 1, dtype=float32)
                 _ops.fp8_quant_per_token(codes[:tokens], found[:tokens], input, scale_ub)
             else:
-                _, found = _fp8.scaled_fp8_quant(input, blocks, out=codes[:tokens])
+                _, found = fp8.scaled_fp8_quant(input, blocks, out=codes[:tokens])
             return codes, found if scale is None else scale
-    codes, found = _fp8.scaled_fp8_quant(
+    codes, found = fp8.scaled_fp8_quant(
         input, blocks, per_token=per_token, scale_ub=scale_ub if per_token else None, out=output
     )
     return codes, found if scale is None else scale

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor, float32
 
-from .. import _activation, _fp8, _ops
-from .._errors import refuse_shape
+from kernels_common._checks import refuse_shape
+from kernels_common._ops import activation, fp8
+
+from .. import _ops
 from ._shared import expect_fp8, quantise_groups
 
 
@@ -58,7 +60,7 @@ def per_token_group_quant_fp8(
     if dtype is not None:
         expect_fp8(op, "dtype", dtype)
     if out_q is None:
-        out_q = x.new_empty(x.shape, dtype=dtype or _fp8.codes_dtype(x))
+        out_q = x.new_empty(x.shape, dtype=dtype or fp8.codes_dtype(x))
     *batch, tokens, hidden = x.shape
     groups = hidden // group_size if group_size > 0 else 0  # the op refuses a bad size
     if column_major_scales:
@@ -109,6 +111,6 @@ def silu_and_mul_per_block_quant(
     if input.dim() != 2:
         refuse_shape(op, "input", "[tokens, 2 * width]", input)
     out = input.new_empty(input.shape[0], input.shape[1] // 2, dtype=quant_dtype)
-    return _activation.silu_and_mul_fp8_quant(
+    return activation.silu_and_mul_fp8_quant(
         input, group_size, eps=1 / 512, column_major_scales=is_scale_transposed, out=out
     )

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from kernels_common._checks import refuse, refuse_shape
+
 from .. import _ops
-from .._errors import refuse, refuse_shape
 
 
 def bgmv_shrink(

@@ -9,8 +9,10 @@ tensor([[1.5000, 1.5000]])
 
 from torch import Tensor
 
-from .. import _awq, _ops, _routing
-from .._errors import refuse, refuse_shape
+from kernels_common._checks import refuse, refuse_shape
+from kernels_common._ops import awq, routing
+
+from .. import _ops
 from . import _vllm_fp8
 from ._sglang_layer import (
     fused_add_rmsnorm,
@@ -161,7 +163,7 @@ def moe_fused_gate(
     """As `llm_kernels.grouped_topk` of a sigmoid, always renormalised."""
     if num_fused_shared_experts:
         raise NotImplementedError("moe_fused_gate: num_fused_shared_experts is not implemented")
-    return _routing.grouped_topk(
+    return routing.grouped_topk(
         input_tensor,
         topk,
         num_groups=num_expert_group,
@@ -217,4 +219,4 @@ def moe_sum_reduce(
 
 def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
     """As `llm_kernels.awq_dequantize`."""
-    return _awq.awq_dequantize(qweight, scales, qzeros)
+    return awq.awq_dequantize(qweight, scales, qzeros)

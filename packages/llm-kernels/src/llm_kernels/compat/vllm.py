@@ -9,11 +9,11 @@ tensor([[3., 3.]])
 
 from torch import Tensor
 
-from kernels_common._routing import SCORINGS
+from kernels_common._checks import refuse
+from kernels_common._ops import awq
+from kernels_common._ops.routing import SCORINGS, choice_outputs
 
-from .. import _awq, _ops
-from .._errors import refuse
-from .._routing import choice_outputs
+from .. import _ops
 from ._shared import fp32_bias
 from ._vllm_fp8 import scaled_fp8_quant
 from ._vllm_layer import (
@@ -209,11 +209,11 @@ def awq_dequantize(
     qweight: Tensor, scales: Tensor, zeros: Tensor, split_k_iters: int, thx: int, thy: int
 ) -> Tensor:
     """As `llm_kernels.awq_dequantize`. The last three only shape vLLM's own launch."""
-    return _awq.awq_dequantize(qweight, scales, zeros)
+    return awq.awq_dequantize(qweight, scales, zeros)
 
 
 def awq_dequantize_triton(
     qweight: Tensor, scales: Tensor, zeros: Tensor, block_size_x: int = 32, block_size_y: int = 32
 ) -> Tensor:
     """As `llm_kernels.awq_dequantize`. The block sizes only shape vLLM's own launch."""
-    return _awq.awq_dequantize(qweight, scales, zeros)
+    return awq.awq_dequantize(qweight, scales, zeros)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kernels_common._lora import MAX_RANK
+from kernels_common._ops.lora import MAX_RANK
 
 from ._projections import is_plain
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, float32
 
-from kernels_common._moe import MAX_EXPERTS
-from kernels_common._routing import MAX_GROUPS
+from kernels_common._ops.moe_align import MAX_EXPERTS
+from kernels_common._ops.routing import MAX_GROUPS
 
 from ..._backends import SERVING
 from ...compat import vllm as ops

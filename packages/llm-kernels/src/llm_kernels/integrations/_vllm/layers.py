@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import _activation
+from kernels_common._ops import activation as _activation
+
 from ...compat import vllm as ops
 from . import functions
 from .routing import Change, Function, Mismatch, before, expect_signature, is_data

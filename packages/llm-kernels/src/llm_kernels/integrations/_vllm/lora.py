@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor, float32
 
-from ... import _lora
+from kernels_common._ops import lora as _lora
+
 from .routing import Change, has_rows, is_data, route
 
 # vLLM imports the class by name. Its base is known only once the platform is.

@@ -1,0 +1,242 @@
+"""Root-mean-square normalisation: alone, after adding a residual, and ahead of fp8.
+
+Each has a second op, for a weight that has an offset or is in fp32.
+"""
+
+from functools import partial
+from typing import Annotated
+
+import torch
+from torch import Tensor, contiguous_format, empty_like, float32
+
+from .._checks import refuse_shape
+from .._examples import Arguments, Data, Examples
+from .._op import Op, Run, fusion, op
+from .._signature import In, InOut, Out, Scale, Shares, finite
+from .._tolerance import Close
+from . import fp8
+
+__all__ = ["fused_add_rms_norm", "fused_add_rms_norm_fp8_quant", "rms_norm"]
+
+
+def rms_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    *,
+    weight_offset: float = 0.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Returns `x * rsqrt(mean(x * x) + eps) * (weight_offset + weight)` for each row `x`.
+
+    Args:
+        input: `[..., hidden]`, of 1 to 4 dimensions.
+        weight: `[hidden]` in the dtype of `input` or in fp32, or None for no factor.
+        eps: Finite and not negative.
+        weight_offset: Added to the weight in fp32: 1 for Gemma. It needs a weight.
+        out: Where to write the result, which is rounded once. It may be `input` itself.
+
+    >>> rms_norm(torch.tensor([[2.0, -2.0]]), torch.tensor([0.0, 2.0]), 0.0, weight_offset=1.0)
+    tensor([[ 1., -3.]])
+    """
+    if out is None:
+        out = empty_like(input, memory_format=contiguous_format)
+    if weight_offset or (weight is not None and weight.dtype != input.dtype):
+        _offset_rms_norm.call(out, input, weight, eps, weight_offset)
+    else:
+        _rms_norm.call(out, input, weight, eps)
+    return out
+
+
+def fused_add_rms_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    *,
+    weight_offset: float = 0.0,
+) -> None:
+    """Adds `input` to `residual`, then writes the `rms_norm` of that rounded sum to `input`.
+
+    With no residual, as in a model's first layer, `input` alone is normalised in place.
+
+    >>> input, residual = torch.tensor([[1.0, -3.0]]), torch.ones(1, 2)
+    >>> fused_add_rms_norm(input, residual, None, 0.0)
+    >>> input, residual
+    (tensor([[ 1., -1.]]), tensor([[ 2., -2.]]))
+    """
+    if residual is None:
+        rms_norm(input, weight, eps, weight_offset=weight_offset, out=input)
+    elif weight_offset or (weight is not None and weight.dtype != input.dtype):
+        _offset_add_rms_norm.call(input, residual, weight, eps, weight_offset)
+    else:
+        _fused_add_rms_norm.call(input, residual, weight, eps)
+
+
+def fused_add_rms_norm_fp8_quant(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    *,
+    weight_offset: float = 0.0,
+    scale_ub: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`fused_add_rms_norm`, then `scaled_fp8_quant` per token, with the same bits in one call.
+
+    Args:
+        input: `[tokens, hidden]`. It is left as it is.
+        residual: Gets `input` added to it. With None, `input` alone is normalised.
+        weight: As for `rms_norm`, like `eps` and `weight_offset`.
+        scale_ub: One fp32 element that caps each normalised row's largest magnitude.
+        out: `[tokens, hidden]` for the codes, in either format.
+
+    Returns:
+        The codes, and fp32 scales `[tokens, 1]`.
+
+    >>> weight = torch.tensor([1.0, 896.0])
+    >>> codes, scales = fused_add_rms_norm_fp8_quant(torch.ones(1, 2), torch.ones(1, 2), weight, 0)
+    >>> codes.float().tolist(), scales.tolist()
+    ([[0.5, 448.0]], [[2.0]])
+    """
+    if input.dim() != 2:
+        refuse_shape("fused_add_rms_norm_fp8_quant", "input", "[tokens, hidden]", input)
+    if out is None:
+        out = empty_like(input, dtype=fp8.codes_dtype(input), memory_format=contiguous_format)
+    scales = input.new_empty(input.shape[0], 1, dtype=float32)
+    if weight_offset or (weight is not None and weight.dtype != input.dtype):
+        _offset_norm_fp8_quant.call(
+            out, scales, input, residual, weight, eps, scale_ub, weight_offset
+        )
+    else:
+        _fused_add_rms_norm_fp8_quant.call(out, scales, input, residual, weight, eps, scale_ub)
+    return out, scales
+
+
+def _example(
+    data: Data,
+    tokens: int,
+    hidden: int = 1024,
+    heads: int = 0,
+    weight_type: torch.dtype | None = None,
+) -> Arguments:
+    shape = (tokens, heads, hidden) if heads else (tokens, hidden)
+    input, residual = (data.normal(*shape, std=2.0) for _ in range(2))
+    weight = 1 + data.normal(hidden, std=0.3, dtype=weight_type)
+    options = dict(weight=weight, eps=2.0, weight_offset=0.25)
+    return options | dict(out=data.output(*shape), input=input, residual=residual)
+
+
+def _fp8_example(
+    data: Data,
+    tokens: int,
+    hidden: int = 1024,
+    weight_type: torch.dtype | None = None,
+    bounded: bool = True,
+) -> Arguments:
+    codes = fp8.code_outputs(data, tokens, hidden, bounded)
+    return _example(data, tokens, hidden, weight_type=weight_type) | codes
+
+
+_LLAMA, _GEMMA = {"Llama-3-8B": dict(hidden=4096)}, {"Gemma-2-9B": dict(hidden=3584)}
+_FP32_WEIGHT = {"fp32": dict(weight_type=float32)}
+_norm = partial(op, flops="4 * input.numel()", tolerance={"out": Close(), "input": Close()})
+_norm_fp8 = partial(
+    fusion,
+    flops="7 * input.numel()",
+    tolerance={"out": fp8.NEAR_CODES, "scale": Close(atol=1e-7, of="input")},
+)
+
+Rows = Annotated[Tensor, In("..., hidden")]
+UpdatedRows = Annotated[Tensor, InOut("..., hidden")]
+Normalised = Annotated[Tensor, Out("..., hidden", "input"), Shares("it.may_be(input)")]
+Residual = Annotated[Tensor, InOut("..., hidden", "input")]
+ResidualMatrix = Annotated[Tensor, InOut("tokens, hidden", "input")]
+Weight = Annotated[Tensor, In("hidden", "input")]
+WideWeight = Annotated[Tensor, In("hidden", ("input", float32))]
+Eps = Annotated[float, finite(0)]
+
+
+@_norm(args="RmsNormArgs", examples=Examples(_example, _LLAMA, {"qk": dict(hidden=128, heads=2)}))
+def _rms_norm(out: Normalised, input: Rows, weight: Weight | None, eps: Eps) -> None:
+    x = input.float()
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    out.copy_(x if weight is None else x.mul_(weight))
+
+
+@_norm(args="RmsNormArgs", examples=Examples(_example, _LLAMA))
+def _fused_add_rms_norm(
+    input: UpdatedRows, residual: Residual, weight: Weight | None, eps: Eps
+) -> None:
+    _rms_norm.reference(input, residual.add_(input), weight, eps)
+
+
+@_norm(
+    args="OffsetNormArgs", examples=Examples(_example, _GEMMA, _FP32_WEIGHT), public_name="rms_norm"
+)
+def _offset_rms_norm(
+    out: Normalised, input: Rows, weight: WideWeight, eps: Eps, weight_offset: Scale
+) -> None:
+    _rms_norm.reference(out, input, weight.float() + weight_offset, eps)
+
+
+@_norm(
+    args="OffsetNormArgs",
+    examples=Examples(_example, _GEMMA, _FP32_WEIGHT),
+    public_name="fused_add_rms_norm",
+)
+def _offset_add_rms_norm(
+    input: UpdatedRows, residual: Residual, weight: WideWeight, eps: Eps, weight_offset: Scale
+) -> None:
+    _offset_rms_norm.reference(input, residual.add_(input), weight, eps, weight_offset)
+
+
+def _normalised(
+    run: Run, plain: Op, adding: Op, input: Tensor, residual: Tensor | None, *options: object
+) -> Tensor:
+    normed = empty_like(input, memory_format=contiguous_format)
+    if residual is None:
+        run(plain, normed, input, *options)
+    else:
+        run(adding, normed.copy_(input.detach()), residual, *options)
+    return normed
+
+
+@_norm_fp8(
+    args="RmsNormFp8Args",
+    examples=Examples(_fp8_example, {"Llama-3-8B": dict(hidden=4096, bounded=False)}),
+)
+def _fused_add_rms_norm_fp8_quant(
+    run: Run,
+    out: fp8.Codes,
+    scale: fp8.TokenScales,
+    input: fp8.Matrix,
+    residual: ResidualMatrix | None,
+    weight: Weight | None,
+    eps: Eps,
+    scale_ub: fp8.Bound | None,
+) -> None:
+    normed = _normalised(run, _rms_norm, _fused_add_rms_norm, input, residual, weight, eps)
+    run(fp8._fp8_quant_per_token, out, scale, normed, scale_ub)
+
+
+@_norm_fp8(
+    args="OffsetNormFp8Args",
+    examples=Examples(_fp8_example, {"Gemma-2-9B": dict(hidden=3584, bounded=False)}, _FP32_WEIGHT),
+    public_name="fused_add_rms_norm_fp8_quant",
+)
+def _offset_norm_fp8_quant(
+    run: Run,
+    out: fp8.Codes,
+    scale: fp8.TokenScales,
+    input: fp8.Matrix,
+    residual: ResidualMatrix | None,
+    weight: WideWeight,
+    eps: Eps,
+    scale_ub: fp8.Bound | None,
+    weight_offset: Scale,
+) -> None:
+    norms = _offset_rms_norm, _offset_add_rms_norm
+    normed = _normalised(run, *norms, input, residual, weight, eps, weight_offset)
+    run(fp8._fp8_quant_per_token, out, scale, normed, scale_ub)
