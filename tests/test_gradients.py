@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from conformance.rig import Rig
+from conformance.samples import sample
 
 import llm_kernels as K
+from kernels_common import ALL_OPS
 from llm_kernels.compat import sglang, vllm
 
 pytestmark = pytest.mark.filterwarnings("error:.*requires grad")
@@ -37,12 +40,6 @@ def rotary_seen_through_its_base(x, w):
     return split_qkv(x, w)[0] * 2
 
 
-def rotary_with_a_learned_cache(x, w):
-    query = x.clone()
-    rotate(query, None, w)
-    return query
-
-
 def expand_into_a_slice(x, w):
     out = zeros(x, 4, 12)
     K.bgmv_expand(x, w[None], out[:, 2:], steps(x) * 0)
@@ -53,32 +50,6 @@ def shrink_then_frozen_expand(x, w):
     low_rank, out = zeros(x, 4, 8), zeros(x, 4, 4)
     K.bgmv_shrink(x, w[None], low_rank, steps(x) * 0)
     K.bgmv_expand(low_rank, x[None], out, steps(x) * 0)
-    return out
-
-
-def segmented(function):
-    def call(x, w):
-        out = zeros(x, 4, 8)
-        function(x, w[None], out, steps(x)[3:], steps(x)[:1])
-        return out
-
-    return call
-
-
-def add_lora(x, w):
-    out = x.clone()
-    K.add_lora(out, x, [x[None, :, :4].repeat(1, 2, 2)], [w[None]], steps(x) * 0)
-    return out
-
-
-def awq(x, w):
-    words = zeros(x, 8, 1, dtype=torch.int32)
-    return K.awq_dequantize(words + 0x1234567, w, words)
-
-
-def add_norm(x, w):
-    out, residual = x.clone(), x.clone()
-    K.fused_add_rms_norm(out, residual, w[0], 1e-6)
     return out
 
 
@@ -96,27 +67,11 @@ def sglang_sum(x, w):
 
 # Each takes a plain x [4, 8] and a parameter w [8, 8].
 CALLS = {
-    "fp8 static": lambda x, w: K.scaled_fp8_quant(x, w[0, :1].abs())[0].float(),
-    "fp8 per tensor": lambda x, w: K.scaled_fp8_quant(w)[1],
-    "fp8 per token": lambda x, w: K.scaled_fp8_quant(x @ w, per_token=True)[0].float(),
     "fp8 padded": lambda x, w: vllm.scaled_fp8_quant(w, num_token_padding=9)[0].float(),
-    "fp8 per group": lambda x, w: K.per_group_fp8_quant(w, 4)[1],
-    "norm": lambda x, w: K.rms_norm(x, w[0], 1e-6),
-    "add and norm": add_norm,
-    "norm and fp8": lambda x, w: K.fused_add_rms_norm_fp8_quant(x @ w, x.clone(), w[0], 1e-6)[1],
-    "silu": lambda x, w: K.silu_and_mul(x @ w),
-    "moe_route": lambda x, w: K.moe_route(x @ w, 2, block_size=4)[0],
-    "awq": awq,
     "rotary of split": rotary_of_split,
     "rotary base": rotary_seen_through_its_base,
-    "rotary cache": rotary_with_a_learned_cache,
-    "topk": lambda x, w: K.topk_softmax(x, 2, bias=w[0])[0],
-    "moe_sum": lambda x, w: K.moe_sum(w.view(4, 2, 8)),
     "expand into a slice": expand_into_a_slice,
     "shrink then expand": shrink_then_frozen_expand,
-    "sgmv_shrink": segmented(K.sgmv_shrink),
-    "sgmv_expand": segmented(K.sgmv_expand),
-    "add_lora": add_lora,
     "vllm topk": vllm_topk,
     "sglang sum": sglang_sum,
 }
@@ -162,6 +117,76 @@ def test_inductor(inputs):
         return K.moe_sum(rotary_of_split(x, w).view(2, 2, 8))
 
     assert_forward_works_and_backward_raises(compiled(call, "inductor"), call, *inputs)
+
+
+def float_inputs(call):
+    return [
+        i for i, arg in enumerate(call.args) if not arg.written and arg.values.is_floating_point()
+    ]
+
+
+@pytest.mark.parametrize("name", ALL_OPS)
+@pytest.mark.parametrize("traced", [False, pytest.param(True, marks=pytest.mark.compile)])
+def test_backward_from_each_input_raises(name, traced, device):
+    call = sample(Rig(device, name), name, 3)
+    if traced:
+        call.function = compiled(call.function, "aot_eager")
+    for position in float_inputs(call)[-1 if traced else 0 :]:
+        tensors = call.tensors(device)
+        tensors[position].requires_grad_()
+        for result in (each for each in call(tensors) if each.is_floating_point()):
+            with pytest.raises(RuntimeError, match=NO_GRADIENT):
+                result.float().sum().backward(retain_graph=not traced)
+            if traced:
+                break
+
+
+@pytest.mark.parametrize("name", ALL_OPS)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_write_raises_the_version_of_each_output_alone(name, mode, device):
+    call = sample(Rig(device, name), name, 3)
+    tensors = call.tensors(device)
+    before = [tensor._version for tensor in tensors]
+    with mode():
+        call(tensors)
+    changed = [tensor._version > old for tensor, old in zip(tensors, before, strict=True)]
+    assert changed == [arg.written for arg in call.args]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("has_history", [False, True])
+def test_overwriting_a_saved_tensor_raises(inputs, mode, has_history):
+    x, w = inputs
+    x = x * w[4:] if has_history else x
+    loss = (w[:4] * x).sum()
+    with mode():
+        K.rms_norm(x, None, 0.0, out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(loss, w)
+
+
+def test_views_from_split_stay_usable_when_their_base_is_written(inputs):
+    x, w = inputs
+    qkv = x @ w
+    query, _ = qkv.split(4, dim=1)
+    K.rms_norm(qkv, None, 0.0, out=qkv)
+    with pytest.raises(RuntimeError, match=NO_GRADIENT):
+        (query * 2).sum().backward()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pytest.param(None, marks=pytest.mark.compile)])
+def test_forward_mode_raises(inputs, wrap):
+    x, w = (tensor.detach() for tensor in inputs)
+
+    def tangent(function):
+        return lambda x: torch.func.jvp(function, (x,), (torch.ones_like(x),))[1]
+
+    wrap = wrap or (lambda function: compiled(function, "aot_eager"))
+    with pytest.raises(RuntimeError, match="rms_norm: an argument has a forward-mode tangent"):
+        wrap(tangent(lambda x: K.rms_norm(x, None, 0.0)))(x)
+    assert torch.equal(
+        tangent(lambda x: x * K.rms_norm(w[0], None, 0.0))(x)[0], K.rms_norm(w[0], None, 0.0)
+    )
 
 
 def test_the_error_names_the_op(inputs):

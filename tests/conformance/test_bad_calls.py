@@ -4,6 +4,7 @@ nothing. `verdict` asserts the agreement and the untouched memory for every call
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -11,8 +12,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import llm_kernels as K
 from kernels_common import ALL_OPS
+from llm_kernels.compat import vllm
 
 from .bad_calls import BAD
+from .compare import assert_all_same_bits
 from .good_calls import GOOD, TOKENS, t
 from .verdicts import arguments, memory_of, outputs_of, parameter_of, refusal, tensor_specs, verdict
 
@@ -205,3 +208,39 @@ def test_random_changes_get_the_same_verdict(op, device):
 def test_functions_that_allocate_name_the_fault(function, shape, args, options, error, device):
     with pytest.raises(RuntimeError, match=f"^{function.__name__}: {error}"):
         function(torch.ones(shape, device=device), *args, **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda x: K.rms_norm(x, None, "0"), "rms_norm: eps must be a number, got str"),
+        (lambda x: K.rms_norm([1.0], None, 0.0), "rms_norm: input must be a tensor, got list"),
+        (lambda x: K.rms_norm(x, 1.0, 0.0), "weight must be a tensor or None, got float"),
+        (lambda x: K.moe_sum(np.ones((1, 2, 3))), "moe_sum: input must be a tensor, got ndarray"),
+        (lambda x: K.topk_softmax(x, 2.0), "topk_softmax: k must be an integer, got float"),
+        (lambda x: K.topk_softmax(x, 2, out=x[0]), "out must be a tuple of 2 tensors or None"),
+        (lambda x: K.add_lora(x, x, [1], [x], x), "a must be a tensor or a list in which each is"),
+        (lambda x: vllm.rms_norm(x, x, None, None), "rms_norm: eps must be a number, got None"),
+        (lambda x: vllm.moe_sum(x, [x]), "moe_sum: out must be a tensor, got list"),
+    ],
+)
+def test_an_argument_of_the_wrong_python_type(call, error, device):
+    with pytest.raises(RuntimeError, match=error) as caught:
+        call(torch.ones(2, 8, device=device))
+    assert caught.value.__suppress_context__
+
+
+def test_numpy_scalars(device):
+    x, two = torch.arange(16.0, device=device).view(2, 8), np.int64(2)
+    for function, args, options in [
+        (K.moe_route, (x, two), {"block_size": np.int64(16), "scale": np.float32(2)}),
+        (
+            K.moe_align_block_size,
+            (x.int(),),
+            {"num_experts": np.uint8(200), "block_size": np.uint8(16)},
+        ),
+        (K.per_group_fp8_quant, (x, two), {"power_of_two_scales": np.True_}),
+    ]:
+        plain = [value.item() if isinstance(value, np.generic) else value for value in args]
+        want = function(*plain, **{name: value.item() for name, value in options.items()})
+        assert_all_same_bits(function(*args, **options), want)

@@ -93,3 +93,18 @@ def exit_code_of_a_forked_worker(device):
 @pytest.mark.accelerator
 def test_a_worker_forked_after_import_can_use_the_device(device):
     assert run_fresh(exit_code_of_a_forked_worker, device) == 0
+
+
+def test_a_bad_setting_of_the_backend_fails_the_import(pytestconfig):
+    backend = pytestconfig.getoption("backend")
+    variable = {"cpu": "LLM_KERNELS_CPU_ISA", "cuda": "LLM_KERNELS_CUDA_ARCH"}.get(
+        backend, "LLM_KERNELS_PDL"
+    )
+    environment = {**os.environ, variable: "70"}
+    for arguments in (["-c", "import llm_kernels"], ["-m", "llm_kernels", "doctor"]):
+        done = subprocess.run(
+            [sys.executable, *arguments], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 1
+        assert re.search(f"(Error|fails): {variable} ", done.stdout + done.stderr)
+        assert ("Traceback" in done.stderr) == (arguments[0] == "-c")

@@ -41,6 +41,24 @@ def test_doctor_fails_if_nothing_can_run(host_with, backends, message):
     assert message in done.stdout
 
 
+@pytest.mark.parametrize(
+    "setting", [{"LLM_KERNELS_BACKEND": "cuda"}, {"LLM_KERNELS_CHECK": "true"}]
+)
+def test_the_command_explains_a_setting_that_fails_the_import(host_with, setting):
+    host, (variable,) = host_with("right"), setting
+    module = sites.python(host.folders, "-m", "llm_kernels", "doctor", **setting)
+    for done in (module, *(host.command(name, **setting) for name in ("doctor", "check", "bench"))):
+        assert done.returncode == 1
+        assert "Traceback" not in done.stderr
+        assert re.search(f"{variable} (must|demands)", done.stdout + done.stderr)
+    assert "\nright 2.5: " in module.stdout
+
+
+def test_bench_reports_an_op_that_raises(host_with):
+    done = host_with("raising").command("bench", "--op", "topk_softmax")
+    assert (done.returncode, done.stdout.count("ZeroDivisionError")) == (1, 3)
+
+
 def test_doctor_notices_a_strangers_kernels_without_importing_it(host_with, tmp_path):
     wheel = sites.write_wheel(tmp_path, "kernels", "0.12.0", "raise SystemExit(3)")
     host = host_with("right", folders=[sites.install(tmp_path / "site", wheel)])

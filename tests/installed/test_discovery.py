@@ -67,6 +67,18 @@ def test_broken_backends_do_not_block_a_working_one(host_with):
     assert [name for name, fate in found.items() if fate is True] == ["right"]
 
 
+def test_a_failed_load_leaves_no_kernel(host_with):
+    assert "no backend serves" in report(host_with("half_loaded"))[0]
+    assert report(host_with("half_loaded", "right"))[0] == 5
+
+
+def test_a_device_that_the_backend_has_no_code_for_is_unserved(host_with):
+    assert "no backend serves tensors on cpu.\nthere is no code" in report(host_with("old_card"))[0]
+    fallback = {"LLM_KERNELS_FALLBACK": "reference", "PYTHONWARNINGS": "ignore"}
+    assert report(host_with("old_card"), **fallback)[0] == 5
+    assert report(host_with("other_card"), **fallback)[0] == 1
+
+
 @pytest.mark.parametrize("path_order", [("alpha", "beta"), ("beta", "alpha")])
 def test_of_two_for_one_device_type_the_first_by_name_loads(host_with, path_order):
     result, found, _ = report(host_with(*path_order, "elsewhere"))
@@ -88,6 +100,7 @@ def test_the_variable_restricts_the_choice(host_with):
         ("BACKEND", "alpha,no_device", ["'no_device', which is unusable", "plug one in"]),
         ("BACKEND", "gamma", ["NoBackendError", "'gamma', which is not installed"]),
         ("FALLBACK", "cpu", ["LLM_KERNELS_FALLBACK must be unset or reference, got 'cpu'"]),
+        ("PDL", "off", ["LLM_KERNELS_PDL must be unset or 0 or 1, got 'off'"]),
         ("CHECK", "yes", ["LLM_KERNELS_CHECK must be unset or 0 or 1, got 'yes'"]),
     ],
 )

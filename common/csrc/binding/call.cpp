@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <stdexcept>
 
 #include "backend.h"
@@ -26,6 +27,23 @@ void register_kernel(const char* prefix, const char* name,
   if (library)
     torch_library_impl(library, join({prefix, name}).c_str(), kernel, TORCH_TARGET_VERSION);
 }
+
+namespace {
+
+const char* const kPdlSetting = std::getenv("LLM_KERNELS_PDL");
+const bool kProcessAllowsEarlyLaunch = !kPdlSetting || *kPdlSetting != '0';
+thread_local bool thread_allows_early_launch = true;
+
+const bool kRegistered = [] {
+  register_kernel("", "allow_early_launch", [](uint64_t* stack, uint64_t, uint64_t) {
+    Call call(stack, "allow_early_launch");
+    call.input("like");
+    thread_allows_early_launch = call.flag();
+  });
+  return true;
+}();
+
+}  // namespace
 
 Call::~Call() {
   for (size_t i = 0; i < scratch_count_; ++i) aoti_torch_delete_tensor_object(scratch_[i]);
@@ -142,6 +160,7 @@ void Call::enter_device() {
     }
   }
   stream = backend::current_stream(device);
+  early_launch = kProcessAllowsEarlyLaunch && thread_allows_early_launch;
 }
 
 void* Call::scratch(size_t bytes) {

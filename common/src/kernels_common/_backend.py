@@ -21,6 +21,10 @@ SPEC_OPS = """
 FP8_FORMATS: dict[str, Callable[[torch.device], torch.dtype]] = {}
 
 
+class SettingError(ValueError):
+    """From a backend's probe or load, fails the import: an environment variable has a bad value."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend:
     """What a backend publishes under the entry-point group `llm_kernels.backends`.
@@ -33,6 +37,8 @@ class Backend:
         load: Registers a kernel for each op that it has. Starts no device.
         fp8_dtype: Returns a device's fp8 format. Left out, that is `torch.float8_e4m3fn`.
         describe: Returns one line on the build, such as the architectures that it has code for.
+        unserved: Returns why not, by index, for each device that it cannot serve although it serves
+            others. Starts no device.
     """
 
     name: str
@@ -42,3 +48,4 @@ class Backend:
     load: Callable[[], None]
     fp8_dtype: Callable[[torch.device], torch.dtype] | None = None
     describe: Callable[[], str] | None = None
+    unserved: Callable[[], dict[int, str]] | None = None

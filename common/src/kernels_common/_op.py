@@ -19,6 +19,11 @@ from ._tolerance import Close, difference
 
 _LIBRARY = torch.library.Library("llm_kernels", "DEF")
 
+# Sets whether this thread's kernels on the tensor's type of device may overlap their neighbours.
+_LIBRARY.define("allow_early_launch(Tensor like, bool allowed) -> ()")
+_LIBRARY.impl("allow_early_launch", lambda like, allowed: None, "CompositeExplicitAutograd")
+_LIBRARY.impl("allow_early_launch", torch.library.fallthrough_kernel, "Autograd")
+
 ALL_OPS: dict[str, "Op"] = {}
 """Every op, by its registered name."""
 

@@ -1,5 +1,6 @@
 """Grouping the tokens of a mixture of experts by expert."""
 
+from operator import index
 from typing import Annotated
 
 import torch
@@ -66,6 +67,7 @@ def moe_align_block_size(
 
 def block_count(n: int, buckets: int, block_size: int) -> int:
     """The most blocks that `n` ids can fill, or 0 if the op will refuse these sizes."""
+    buckets, block_size = index(buckets), index(block_size)  # NumPy's integers would overflow
     if buckets < 1 or block_size < 1:
         return 0
     # A bucket's first id opens a block, and after that it takes `block_size` ids to open another.

@@ -7,11 +7,15 @@ from importlib.metadata import EntryPoint, entry_points
 import torch
 
 from kernels_common import SPEC_VERSION, Backend, __version__
-from kernels_common._backend import FP8_FORMATS
+from kernels_common._backend import FP8_FORMATS, SettingError
 
 from . import _settings
+from ._undo import LEFT_BEHIND, undone_on_failure
 
 FALLBACK_ADVICE = "LLM_KERNELS_FALLBACK=reference runs slow, plain PyTorch where no backend serves."
+
+# Devices that the backend for their type has no code for: why, by type and index.
+UNSERVED: dict[str, dict[int, str]] = {}
 
 
 class NoBackendError(RuntimeError):
@@ -54,9 +58,22 @@ def backends() -> tuple[Finding, ...]:
     return _FINDINGS
 
 
-def explain(device_type: str) -> str:
-    """Why no backend serves `device_type`, and what to do about it."""
-    return f"{_list(_FINDINGS)}\n{advice(device_type)}"
+def serving(device: torch.device) -> Backend | None:
+    return None if _unserved(device) else SERVING.get(device.type)
+
+
+def _unserved(device: torch.device) -> str | None:
+    reasons = UNSERVED.get(device.type)
+    if reasons and device.index is None and device.type != "cpu":
+        return reasons.get(torch.get_device_module(device).current_device())
+    return reasons.get(device.index or 0) if reasons else None
+
+
+def explain(device: torch.device | str) -> str:
+    """Why no backend serves `device`, and what to do about it."""
+    reason = isinstance(device, torch.device) and _unserved(device)
+    kind = device if isinstance(device, str) else device.type
+    return f"{reason or _list(_FINDINGS)}\n{advice(kind)}"
 
 
 def advice(device_type: str) -> str:
@@ -97,6 +114,8 @@ def _refusal(backend: Backend, served: dict[str, str]) -> str | None:
             f"spec {SPEC_VERSION}; install the release of the backend that matches"
         )
     problem = backend.probe()
+    if problem is None and backend.device_type in LEFT_BEHIND:
+        return "a backend that failed to load has left its kernels; set LLM_KERNELS_BACKEND"
     if problem is None and backend.device_type in served:
         return (
             f"{served[backend.device_type]} already serves {backend.device_type} tensors; "
@@ -120,8 +139,12 @@ def _try(entry: EntryPoint, served: dict[str, str]) -> Finding:
         if reason is not None:
             return replace(found, reason=reason)
         step = "load"
-        backend.load()
+        with undone_on_failure(backend.device_type):
+            backend.load()
+        UNSERVED[backend.device_type] = backend.unserved() if backend.unserved else {}
     except (Exception, SystemExit) as error:
+        if isinstance(error, SettingError):
+            _settings.PROBLEMS.append(error)
         return replace(found, reason=_failure(step, error))
     served[backend.device_type] = entry.name
     return replace(found, loaded=True)
@@ -135,9 +158,8 @@ def _discover() -> tuple[Finding, ...]:
         if name not in served.values():
             installed = any(found.name == name for found in findings)
             problem = "unusable" if installed else "not installed"
-            raise NoBackendError(
-                f"LLM_KERNELS_BACKEND demands {name!r}, which is {problem}.\n{_list(findings)}"
-            )
+            text = f"LLM_KERNELS_BACKEND demands {name!r}, which is {problem}.\n{_list(findings)}"
+            _settings.PROBLEMS.append(NoBackendError(text))
     return findings
 
 

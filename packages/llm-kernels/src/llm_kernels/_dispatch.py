@@ -4,23 +4,40 @@ import warnings
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kernels_common import Op
-from kernels_common._tiers import kernels_of
+from kernels_common._tiers import in_dispatcher, kernels_of
 
 from . import _settings
-from ._backends import FALLBACK_ADVICE, SERVING, NoBackendError, explain
+from ._backends import FALLBACK_ADVICE, UNSERVED, NoBackendError, explain, serving
 from ._schema import LIBRARY, device_of
+from ._undo import LEFT_BEHIND
 
 
 def register(op: Op) -> None:
     LIBRARY.impl(op.name, partial(_serve, op), "CompositeExplicitAutograd")
+    for device_type in (*LEFT_BEHIND, *(kind for kind in UNSERVED if UNSERVED[kind])):
+        if in_dispatcher(op.overload, device_type):
+            _cover(op, torch._C._dispatch_key_for_device(device_type))
+
+
+def _cover(op: Op, key: str) -> None:
+    """Keeps from a registered kernel the calls on devices that are not served."""
+    kernel = torch.library.get_kernel(op.overload, key)
+
+    def route(keys: torch.DispatchKeySet, *args: Any) -> None:
+        kernel.call_boxed(keys, *args) if serving(device_of(args)) else _serve(op, *args)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of overriding a kernel
+        LIBRARY.impl(op.name, route, key, with_keyset=True, allow_override=True)
 
 
 def _serve(op: Op, *args: Any) -> None:
     device, args = device_of(args), op.completed(args)
-    backend = SERVING.get(device.type)
+    backend = serving(device)
     # A sparse or nested tensor comes here even on a device that is served.
     (op.quick_check if backend else op.check)(*args)
     args = tuple(map(_hidden_from_autograd, args))
@@ -38,7 +55,7 @@ def _serve(op: Op, *args: Any) -> None:
         )
     else:
         raise NoBackendError(
-            f"{op.public_name}: no backend serves tensors on {device}.\n{explain(device.type)}"
+            f"{op.public_name}: no backend serves tensors on {device}.\n{explain(device)}"
         )
 
 
@@ -48,7 +65,7 @@ def _kernels(op: Op, device_type: str) -> list[Any]:
 
 
 def _hidden_from_autograd(arg: Any) -> Any:
-    """A kernel's writes change no history and no version counter, so neither may these."""
+    """A compiled kernel's writes are not seen by autograd, so neither may these be."""
     if isinstance(arg, list):
         return [tensor.data for tensor in arg]
     return arg.data if isinstance(arg, Tensor) else arg

@@ -1,19 +1,51 @@
-"""Makes a backward pass through an op's result raise, where it would else lose a gradient.
+"""Makes autograd raise where it would else give a wrong gradient: it does not see the ops.
 
-Autograd does not see the registered ops. So after a call in grad mode, `forbid_backward` plants an
-error in the history of each tensor that the call wrote. Both it and the error are ops, which lets
-torch.compile trace the first without raising, and keep the second in the backward graph.
+A write raises the tensor's version, which protects whatever saved the old values. After a call in
+grad mode, an error is planted in the history of each tensor that the call wrote. The error is an
+op, which lets torch.compile keep it in the backward graph.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from ._schema import LIBRARY
+from kernels_common import Op
+
+from ._schema import LIBRARY, tensors_in
+
+
+def refuse_tangents(op: Op, args: Sequence[Any]) -> None:
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors_in(args)):
+        raise RuntimeError(
+            f"{op.public_name}: an argument has a forward-mode tangent, and llm_kernels' ops have "
+            "no gradient. Detach the argument."
+        )
+
+
+def mark_written(tensor: Tensor) -> None:
+    """Raises the version of a tensor that requires grad, unless it may be or have a view from
+    split(): autograd would refuse any later use of those, even in a forward pass."""
+    autograd = torch._C._autograd
+    if (
+        tensor._is_view()
+        and autograd._get_creation_meta(tensor) == autograd.CreationMeta.MULTI_OUTPUT_NODE
+    ):  # type: ignore[attr-defined]
+        return
+    storage = tensor.untyped_storage()
+    other_views = torch._C._storage_Use_Count(storage._cdata) - 2 - tensor._is_view()
+    if not (other_views and torch.is_grad_enabled()):  # else the hook of guard_backward must do
+        torch.autograd.graph.increment_version(tensor)
+
+
+def guard_backward(op: Op, args: Sequence[Any]) -> None:
+    pairs = zip(op.parameters, args, strict=False)
+    written = [tensor for parameter, tensor in pairs if parameter.written and tensor is not None]
+    _forbid_backward(written, list(tensors_in(args)), op.public_name)
 
 
 def _raise(gradient: Tensor, name: str) -> Tensor:
@@ -83,6 +115,6 @@ LIBRARY.impl("no_gradient", _raise, "CompositeExplicitAutograd")
 LIBRARY.impl("no_gradient", lambda gradient, name: torch.empty_like(gradient), "Meta")
 _no_gradient = torch.ops.llm_kernels.no_gradient.default
 
+# Programs that the first release exported call this.
 LIBRARY.define("forbid_backward(Tensor(a!)[] written, Tensor[] arguments, str name) -> ()")
 LIBRARY.impl("forbid_backward", _forbid_backward, "CompositeImplicitAutograd")
-forbid_backward = torch.ops.llm_kernels.forbid_backward.default

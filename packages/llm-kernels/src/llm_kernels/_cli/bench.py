@@ -70,8 +70,15 @@ def _measure_all(chosen: list[Case], device: torch.device) -> list[_Times | str]
             if not console.is_terminal and (done == 0 or chosen[done - 1].op is not case.op):
                 console.print(f"{done + 1}/{len(chosen)} {case.op.name}")
             with torch.inference_mode():
-                results.append(case.fault(device, reference_on=device) or _time(case, device))
+                results.append(_measure(case, device))
     return results
+
+
+def _measure(case: Case, device: torch.device) -> _Times | str:
+    try:
+        return case.fault(device, reference_on=device) or _time(case, device)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
 
 
 def _time(case: Case, device: torch.device) -> _Times:

@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Iterator
 from importlib import metadata, util
+from itertools import count
 from textwrap import fill
 from typing import Any
 
@@ -15,7 +16,8 @@ from kernels_common import ALL_OPS, SPEC_VERSION
 from kernels_common._tiers import tiers_of
 
 from .. import __version__, backends
-from .._backends import Finding, advice
+from .._backends import UNSERVED, Finding, advice
+from .._settings import PROBLEMS
 from .cases import small_cases
 from .devices import name_of
 
@@ -35,7 +37,8 @@ def findings() -> dict[str, Any]:
     ok = any(backend["smoke_call"] == "ok" for backend in found)
     accelerator = torch.accelerator.current_accelerator()
     return {
-        "ok": ok,
+        "ok": ok and not PROBLEMS,
+        "problems": [str(problem) for problem in PROBLEMS],
         "version": __version__,
         "spec_version": SPEC_VERSION,
         "python": platform.python_version(),
@@ -53,10 +56,13 @@ def findings() -> dict[str, Any]:
 def _backend(finding: Finding) -> dict[str, Any]:
     fields = ("name", "version", "device_type", "loaded", "reason", "details")
     report = {field: getattr(finding, field) for field in fields}
-    report.update(device=None, smoke_call=None, tiers=None)
+    report.update(device=None, smoke_call=None, tiers=None, unserved=None)
     if finding.loaded and finding.device_type:
         try:
-            device = torch.device(finding.device_type)
+            reasons = UNSERVED[finding.device_type]
+            report["unserved"] = "; ".join(reasons.values()) or None
+            first = next(index for index in count() if index not in reasons)
+            device = torch.device(finding.device_type, first if reasons else None)
             report["device"] = name_of(device)
             report["tiers"] = tiers = {n: tiers_of(op, device.type) for n, op in ALL_OPS.items()}
             # Of the ops with a kernel, else of the composites.
@@ -93,11 +99,12 @@ def as_text(report: dict[str, Any]) -> str:
     for backend in report["backends"]:
         state = f"serves {backend['device_type']} tensors" if backend["loaded"] else "not loaded"
         lines.append(f"{backend['name']} {backend['version']}: {state}")
-        for field in ("reason", "details", "device", "smoke_call"):
+        for field in ("reason", "details", "device", "unserved", "smoke_call"):
             if backend[field]:
                 lines.append(f"  {field.replace('_', ' ')}: {backend[field]}")
         lines += _tiers_text(backend["tiers"] or {})
-    if not report["ok"]:
+    lines += (f"`import llm_kernels` fails: {problem}" for problem in report["problems"])
+    if report["advice"]:
         lines.append("No backend can run." if report["backends"] else "No backend is installed.")
         lines.append(report["advice"])
     return "\n".join(lines)

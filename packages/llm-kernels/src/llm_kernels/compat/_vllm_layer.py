@@ -65,7 +65,9 @@ def per_token_group_quant_fp8(
     groups = hidden // group_size if group_size > 0 else 0  # the op refuses a bad size
     if column_major_scales:
         pitch = (tokens + 3) // 4 * 4 if tma_aligned_scales else tokens
-        scales = x.new_empty(*batch, groups, pitch, dtype=float32)[..., :tokens].mT
+        # Slicing would guard on the padding, which torch.export cannot prove.
+        padded = x.new_empty(*batch, groups, pitch, dtype=float32).mT
+        scales = padded.as_strided((*batch, tokens, groups), padded.stride())
     else:
         scales = x.new_empty(*batch, tokens, groups, dtype=float32)
     options = group_size, eps, bool(use_ue8m0)
