@@ -30,7 +30,7 @@ STREAMING = {
         rf"Fp8Codec<{WIDE}",
     ),
     **dict.fromkeys(("Awq", "Gated", "MoeSum", "Shrink"), WIDE),
-    "RowPass": rf"(\w+<Fp8Codec<{WIDE}|Normalised<\w+, true>)",
+    "RowPass": rf"(\w+<Fp8Codec<{WIDE}|Normalised<\w+, true,)",
     **dict.fromkeys(("Rotary", "Expand"), r"((F16|Bf16), \w+, 8|float, \w+, 4)\b"),
 }
 

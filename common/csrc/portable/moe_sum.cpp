@@ -7,11 +7,12 @@ namespace {
 
 // A thread sums one pack of one token, loading kBatch slots before it adds them in order. With
 // kWhole the batch is all slots and all are read, which leaves nothing to test.
-template <class T, int N, int kBatch, bool kWhole>
+template <class T, int N, int kBatch, bool kWhole, class Args>
 struct MoeSum : Kernel {
   static constexpr int kThreads = 256;
-  static constexpr int kResidentBlocks = 4;
-  MoeSumArgs args;
+  static constexpr bool kWeighted = std::is_same_v<Args, WeightedSumArgs>;
+  static constexpr int kResidentBlocks = kWeighted && !kWhole && N == 8 ? 3 : 4;
+  Args args;
   RowGrid grid;
 
   // Clears `wanted` for the slots from `first` on whose experts did not run here.
@@ -31,6 +32,18 @@ struct MoeSum : Kernel {
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) wanted[i] &= ids[i] >= 0;
+  }
+
+  // A slot that is not wanted gets 0, whatever its weight.
+  template <class Weight>
+  DEVICE void load_weights(int64_t token, int64_t first, const bool (&wanted)[kBatch],
+                           float (&weights)[kBatch]) const {
+    const Weight* next = static_cast<const Weight*>(args.weights) +
+                         token * args.weights_token_stride + first * args.weights_slot_stride;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, next += args.weights_slot_stride) {
+      weights[i] = Pack<Weight, 1>::load_or_zeros(next, wanted[i])[0];
+    }
   }
 
   DEVICE void operator()(Shared&) const {
@@ -53,10 +66,27 @@ struct MoeSum : Kernel {
       for (int i = 0; i < kBatch; ++i, slots += args.slot_stride) {
         packs[i] = Pack<T, N>::load_or_zeros(slots, wanted[i]);
       }
+      if constexpr (kWeighted) {
+        device::keep_load_order();  // the slots are in flight while the weights arrive
+        float weights[kBatch];
+        if (args.weights_type == Float::f32) {
+          load_weights<float>(token, first, wanted, weights);
+        } else if (args.weights_type == Float::f16) {
+          load_weights<F16>(token, first, wanted, weights);
+        } else {
+          load_weights<Bf16>(token, first, wanted, weights);
+        }
 #pragma unroll
-      for (const auto& pack : packs) {
+        for (int i = 0; i < kBatch; ++i) {
 #pragma unroll
-        for (int j = 0; j < N; ++j) sums[j] += pack[j];
+          for (int j = 0; j < N; ++j) sums[j] = device::fma(packs[i][j], weights[i], sums[j]);
+        }
+      } else {
+#pragma unroll
+        for (const auto& pack : packs) {
+#pragma unroll
+          for (int j = 0; j < N; ++j) sums[j] += pack[j];
+        }
       }
     }
 #pragma unroll
@@ -65,9 +95,8 @@ struct MoeSum : Kernel {
   }
 };
 
-}  // namespace
-
-void launch(const MoeSumArgs& args, Context& context) {
+template <class Args>
+void launch_sum(const Args& args, Context& context) {
   const bool wide =
       args.column_stride == 1 && wide_rows(args.type, args.out, args.hidden) &&
       aligned(16, size_of(args.type), args.input, args.token_stride, args.slot_stride);
@@ -75,7 +104,7 @@ void launch(const MoeSumArgs& args, Context& context) {
     constexpr int N = decltype(count)::value;
     const auto run = [&](auto batch, auto whole) {
       const RowGrid grid(args.tokens, args.hidden / N, 256);
-      launch_rows(MoeSum<decltype(element), N, batch, whole>{{}, args, grid}, context);
+      launch_rows(MoeSum<decltype(element), N, batch, whole, Args>{{}, args, grid}, context);
     };
     if constexpr (N > 1) {
       switch (args.topk_ids.data ? 0 : args.k) {
@@ -92,5 +121,10 @@ void launch(const MoeSumArgs& args, Context& context) {
     run(Int<8>{}, std::false_type{});
   });
 }
+
+}  // namespace
+
+void launch(const MoeSumArgs& args, Context& context) { launch_sum(args, context); }
+void launch(const WeightedSumArgs& args, Context& context) { launch_sum(args, context); }
 
 }  // namespace llm_kernels

@@ -39,13 +39,24 @@ struct Cursor {
   }
 };
 
-template <class T, bool kAligned>
+// Args is RmsNormArgs or OffsetNormArgs. With the latter, a 16-bit item may have 32 bytes of fp32
+// weights. Only their first half waits in registers during the reduction: loading it brings the
+// second into the cache.
+template <class T, bool kAligned, class Args>
 struct Normalised {
+  static constexpr bool kOffset = std::is_same_v<Args, OffsetNormArgs>;
+  static constexpr bool kMayWiden = kOffset && sizeof(T) == 2;
   using At = Cursor<T, kAligned>;
   using Item = typename At::Item;
-  RmsNormArgs args;
+  Args args;
   RowFinder rows;
   float per_column;
+
+  // Whether the weights are wider than the row.
+  DEVICE bool widens() const {
+    if constexpr (kMayWiden) return args.weight_type == Float::f32;
+    return false;
+  }
 
   struct Reader {
     const Normalised& source;
@@ -57,7 +68,7 @@ struct Normalised {
       return use(input.first, residual.first, weight.first);
     }
     DEVICE bool adds() const { return source.args.residual.data; }
-    DEVICE bool weighs() const { return source.args.weight; }
+    DEVICE bool weighs() const { return kOffset || source.args.weight; }
 
     // Adds the residual and stores the sum, and takes in the squares.
     DEVICE Item take(int64_t item, Item values, const Item& old, float& squares) const {
@@ -72,14 +83,45 @@ struct Normalised {
       return values;
     }
 
-    DEVICE Item scaled(const Item& values, const Item& weights) const {
-      if (!weighs()) return Item::of([&](int i) { return values[i] * factor; });
-      return Item::of([&](int i) { return values[i] * factor * weights[i]; });
+    DEVICE Pack<float, 4> fp32_weights(int64_t item, int half, bool exists) const {
+      const Cursor<float, kAligned> halves(reinterpret_cast<float*>(weight.first), 0,
+                                           weight.columns);
+      return halves.load(2 * item + half, exists);
+    }
+
+    // The first 16 bytes of an item's weights.
+    DEVICE Item load_weights(int64_t item, bool exists) const {
+      if constexpr (kMayWiden && kAligned) {
+        return weight.load(source.widens() ? 2 * item : item, exists);
+      } else if constexpr (kMayWiden) {
+        if (source.widens()) {
+          const auto low = fp32_weights(item, 0, exists);
+          return {{low.words[0], low.words[1], low.words[2], low.words[3]}};
+        }
+      }
+      return weight.load(item, exists && weighs());
+    }
+
+    DEVICE Item scaled(const Item& values, const Item& weights, int64_t item, bool exists) const {
+      if constexpr (kOffset) {
+        const auto with = [&](auto weight_of) {
+          return Item::of([&](int i) {
+            return values[i] * factor * (source.args.weight_offset + weight_of(i));
+          });
+        };
+        if (!source.widens()) return with([&](int i) { return weights[i]; });
+        const auto high = fp32_weights(item, 1, exists);
+        return with(
+            [&](int i) { return device::float_of((i < 4 ? weights.words : high.words)[i % 4]); });
+      } else {
+        if (!weighs()) return Item::of([&](int i) { return values[i] * factor; });
+        return Item::of([&](int i) { return values[i] * factor * weights[i]; });
+      }
     }
 
     DEVICE Item again(int64_t item) const {
       return scaled(adds() ? residual.load(item, true) : input.load(item, true),
-                    weight.load(item, weighs()));
+                    load_weights(item, true), item, true);
     }
 
     template <class Share>
@@ -89,9 +131,8 @@ struct Normalised {
         share.held[i] = input.load(item, exists);
         old[i] = residual.load(item, exists && adds());
       });
-      share.each_held([&](int i, int item, bool exists) {
-        weights[i] = weight.load(item, exists && weighs());
-      });
+      share.each_held(
+          [&](int i, int item, bool exists) { weights[i] = load_weights(item, exists); });
       // A thread of four items keeps the sums of the two threads that would hold two each. So a
       // row's bits do not depend on the team, and with it on the batch.
       constexpr int kSums = Share::kDepth / 2;
@@ -107,15 +148,22 @@ struct Normalised {
       const float total = kSums == 1 ? share.group.sum(squares[0])
                                      : share.group.sum(squares[0], squares[kSums - 1]);
       factor = device::rsqrt(device::fma(total, source.per_column, source.args.eps));
-      share.each_held([&](int i, int, bool) { share.held[i] = scaled(share.held[i], weights[i]); });
+      share.each_held([&](int i, int item, bool exists) {
+        share.held[i] = scaled(share.held[i], weights[i], item, exists);
+      });
     }
   };
+
+  DEVICE At weights_from(int item) const {
+    At weight(static_cast<const T*>(args.weight), item, args.hidden);
+    if constexpr (kMayWiden) weight.first += widens() ? item * At::N : 0;
+    return weight;
+  }
 
   DEVICE Reader at(int64_t row, int item) const {
     const RowFinder::Place place = rows.find(row);
     return {*this, At(place.in<T>(args.input), item, args.hidden),
-            At(place.in<T>(args.residual), item, args.hidden),
-            At(static_cast<const T*>(args.weight), item, args.hidden), 0};
+            At(place.in<T>(args.residual), item, args.hidden), weights_from(item), 0};
   }
 };
 
@@ -150,40 +198,47 @@ bool wide_inputs(const RmsNormArgs& args) {
          aligned(16, 1, args.weight);
 }
 
-template <class T, bool kAligned, class Sink>
-void launch_norm(const RmsNormArgs& args, const Sink& sink, Context& context) {
-  const Normalised<T, kAligned> source{args, RowFinder(args.outer), float(1.0 / args.hidden)};
+template <class T, bool kAligned, class Args, class Sink>
+void launch_pass(const Args& args, const Sink& sink, Context& context) {
+  const Normalised<T, kAligned, Args> source{args, RowFinder(args.outer), float(1.0 / args.hidden)};
   launch_row_pass<(kAligned && kWide<T> == 8)>(source, sink, args.outer.rows,
                                                ceil_div(args.hidden, kWide<T>), 1, context);
 }
 
-}  // namespace
-
-void launch(const RmsNormArgs& args, Context& context) {
+template <class Args>
+void launch_norm(const Args& args, Context& context) {
   with_pack(args.type, wide_inputs(args) && wide_rows(args.type, args.out),
             [&](auto element, auto count) {
               using T = decltype(element);
               constexpr bool kAligned = decltype(count)::value > 1;
-              launch_norm<T, kAligned>(
+              launch_pass<T, kAligned>(
                   args, Store<T, kAligned>{args.out, RowFinder(args.outer), args.hidden}, context);
             });
 }
 
-void launch(const RmsNormFp8Args& args, Context& context) {
+template <class Args>
+void launch_norm_fp8(const Args& args, Context& context) {
   // A run of one column asks for the narrow codec.
   with_codec(args.quant, wide_inputs(args.norm) ? args.norm.hidden : 1, context, [&](auto codec) {
     using Codec = decltype(codec);
     if constexpr (Codec::kElements > 1) {
       const RowScale<Codec> sink{codec, args.quant.scale, args.quant.scale_ub, true};
-      launch_norm<typename Codec::Element, true>(args.norm, sink, context);
+      launch_pass<typename Codec::Element, true>(args.norm, sink, context);
     } else {
-      RmsNormFp8Args steps = args;
+      Args steps = args;
       steps.quant.input = scratch_input(args.quant, context);
       steps.norm.out = as_rows(steps.quant.input);
-      launch(steps.norm, context);
+      launch_norm(steps.norm, context);
       launch(steps.quant, context);
     }
   });
 }
+
+}  // namespace
+
+void launch(const RmsNormArgs& args, Context& context) { launch_norm(args, context); }
+void launch(const OffsetNormArgs& args, Context& context) { launch_norm(args, context); }
+void launch(const RmsNormFp8Args& args, Context& context) { launch_norm_fp8(args, context); }
+void launch(const OffsetNormFp8Args& args, Context& context) { launch_norm_fp8(args, context); }
 
 }  // namespace llm_kernels
