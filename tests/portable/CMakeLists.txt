@@ -9,17 +9,14 @@ include(${root}/common/cmake/LlmKernels.cmake)
 # the kernels that a GPU keeps for large ones.
 set(width "$ENV{LLM_KERNELS_SUB_GROUP}")
 if(width EQUAL 64)
-  set(vendor rocm)
+  file(GLOB tuned CONFIGURE_DEPENDS ${root}/packages/kernels-rocm/csrc/lora*.cpp)
   set(cores 2)
 else()
-  set(vendor xpu)
   set(cores 128)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS ${root}/common/csrc/portable/*.cpp
-     ${root}/packages/kernels-${vendor}/csrc/lora*.cpp
-     ${root}/packages/kernels-${vendor}/csrc/moe_route.cpp csrc/*.cpp)
-llm_kernels_add_backend(kernels_portable PACKAGE kernels_portable SOURCES ${sources})
+file(GLOB sources CONFIGURE_DEPENDS ${root}/common/csrc/portable/*.cpp csrc/*.cpp)
+llm_kernels_add_backend(kernels_portable PACKAGE kernels_portable SOURCES ${sources} ${tuned})
 target_include_directories(kernels_portable PRIVATE ${root}/packages)
 target_compile_definitions(kernels_portable PRIVATE LLM_KERNELS_CORES=${cores})
 set_target_properties(kernels_portable PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

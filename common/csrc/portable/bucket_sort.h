@@ -24,11 +24,11 @@ struct Buckets {
   template <class Id>
   DEVICE int32_t unmapped(Id id) const {
     using Unsigned = std::make_unsigned_t<Id>;
-    return int32_t(least(Unsigned(id) + Unsigned(shift), Unsigned(count)));
+    return int32_t(min(Unsigned(id) + Unsigned(shift), Unsigned(count)));
   }
 
   DEVICE int32_t mapped(int32_t bucket) const {
-    const int32_t local = unmapped(read(args.expert_map, least(bucket, count - 1)));
+    const int32_t local = unmapped(read(args.expert_map, min(bucket, count - 1)));
     return bucket == count ? count : local;
   }
 
@@ -135,7 +135,7 @@ struct BlockSort {
     buckets.write(earlier[bucket] + (halves * 0x10001 >> 16) + rank, position, bucket);
   }
 
-  struct alignas(least(16, 4 * kWords)) Bytes {
+  struct alignas(min(16, 4 * kWords)) Bytes {
     uint32_t words[kWords];
   };
   Bytes by_warp_[kCapacity + 1];  // how many ids of a bucket each warp holds, a byte a warp
@@ -144,8 +144,8 @@ struct BlockSort {
  private:
   template <class Scan>
   DEVICE void lay_out_from(const Buckets& buckets, int each, Scan scan) {
-    const int first = device::thread() * each, last = least(first + each, buckets.count);
-    const int own = least(first, buckets.count);
+    const int first = device::thread() * each, last = min(first + each, buckets.count);
+    const int own = min(first, buckets.count);
     int32_t before = earlier[own], size = before + later[own];
     int32_t room = first < last ? buckets.padded(size) : 0;
 #pragma unroll 1

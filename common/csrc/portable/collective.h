@@ -1,7 +1,7 @@
 // Reductions and scans over lanes, warps and blocks, each in a fixed order.
 #pragma once
 
-#include "portable/kernel.h"
+#include "portable/block.h"
 
 namespace llm_kernels {
 
@@ -47,7 +47,7 @@ DEVICE uint32_t lanes_max(uint32_t value) {
   } else {
 #pragma unroll
     for (int mask = kLanes / 2; mask > 0; mask /= 2) {
-      value = most(value, device::shuffle_xor(value, mask));
+      value = max(value, device::shuffle_xor(value, mask));
     }
     return value;
   }
@@ -61,8 +61,8 @@ DEVICE uint64_t lanes_max(uint64_t value) {
   } else {
 #pragma unroll
     for (int mask = kLanes / 2; mask > 0; mask /= 2) {
-      value = most(value, uint64_t{device::shuffle_xor(uint32_t(value >> 32), mask)} << 32 |
-                              device::shuffle_xor(uint32_t(value), mask));
+      value = max(value, uint64_t{device::shuffle_xor(uint32_t(value >> 32), mask)} << 32 |
+                             device::shuffle_xor(uint32_t(value), mask));
     }
     return value;
   }
@@ -74,7 +74,7 @@ DEVICE int32_t warp_scan(int32_t value, uint32_t limit = UINT32_MAX) {
 #pragma unroll
   for (int by = 1; by < device::kWarp; by *= 2) {
     const uint32_t earlier = device::shuffle_up(sum, by);
-    if (lane() >= by) sum = least(sum + earlier, limit);
+    if (lane() >= by) sum = min(sum + earlier, limit);
   }
   return int32_t(sum);
 }
@@ -124,7 +124,7 @@ struct PerWarp {
 template <class T, int kThreads>
 DEVICE T block_max(T value, PerWarp<T, kThreads>& shared) {
   shared.share(lanes_max<device::kWarp>(value));
-  return lanes_max<device::kWarp>(shared.gather(warps(), [](T a, T b) { return most(a, b); }));
+  return lanes_max<device::kWarp>(shared.gather(warps(), [](T a, T b) { return max(a, b); }));
 }
 
 template <int kThreads>
@@ -146,7 +146,7 @@ template <int kLanes>
 class Group {
  public:
   static constexpr bool kBlock = kLanes > device::kWarp;
-  static constexpr int kSpan = most(kLanes, device::kWarp);
+  static constexpr int kSpan = llm_kernels::max(kLanes, device::kWarp);
 
   // Reductions alternate between two copies, so that one barrier each is enough.
   struct Shared {

@@ -13,7 +13,7 @@ inline Divisor group_size_of(const TopkArgs& args) { return Divisor(args.experts
 // threads scores a group, and then counts the groups that beat it.
 template <int kLanes, int kEach>
 struct ExpertGroups {
-  static constexpr int kExperts = kLanes * kEach, kGroups = least(kExperts, kMaxGroups);
+  static constexpr int kExperts = kLanes * kEach, kGroups = min(kExperts, kMaxGroups);
   static constexpr int kTeam = clamp(kLanes / 8, 1, 4), kTeams = kLanes / kTeam;
 
   uint32_t orders[kExperts + kExperts / 8];
@@ -29,11 +29,11 @@ struct ExpertGroups {
 
 #pragma unroll 1
     for (int first = 0; first < args.groups; first += kTeams) {
-      const int group = least(first + team, args.groups - 1), end = (group + 1) * int(size.value());
+      const int group = min(first + team, args.groups - 1), end = (group + 1) * int(size.value());
       uint32_t best = 0, second = 0;
       const auto offer = [&](uint32_t order, uint32_t lower) {
-        second = most(most(second, lower), least(best, order));
-        best = most(best, order);
+        second = max(max(second, lower), min(best, order));
+        best = max(best, order);
       };
 #pragma unroll 1
       for (int expert = group * int(size.value()) + mate; expert < end; expert += 8 * kTeam) {
@@ -52,7 +52,7 @@ struct ExpertGroups {
 
 #pragma unroll 1
     for (int first = 0; first < args.groups; first += kTeams) {
-      const int group = least(first + team, args.groups - 1);
+      const int group = min(first + team, args.groups - 1);
       const uint64_t key = key_of(group_orders[group], group);
       uint32_t beaten = 0;
 #pragma unroll 2
@@ -66,7 +66,7 @@ struct ExpertGroups {
 
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (!kept[least(size.divide(i * kLanes + member).whole, args.groups - 1)]) own[i] = 0;
+      if (!kept[min(size.divide(i * kLanes + member).whole, args.groups - 1)]) own[i] = 0;
     }
   }
 

@@ -8,7 +8,7 @@ constexpr int kAmaxThreads = 512;
 
 // On an H200, one block takes 1.65 us for 20,000 elements and 2.2 for 32,000; two launches
 // take 2.0.
-constexpr int kMostInOneBlock = 24576;
+constexpr int kMaxInOneBlock = 24576;
 
 // A thread loads kDepth items of a row, then scales and stores them.
 template <class Codec, int kDepth>
@@ -24,7 +24,7 @@ struct Stream : Kernel {
 
   DEVICE Work work(RowGrid::Place at) const {
     const int64_t reach = at.row < grid.rows ? grid.items - at.item : 0;
-    return {codec.at(at.row, at.item), int(least<int64_t>(reach, INT32_MAX)), {}};
+    return {codec.at(at.row, at.item), int(min<int64_t>(reach, INT32_MAX)), {}};
   }
 
   DEVICE void load(Work& work) const {
@@ -116,7 +116,7 @@ struct ScaleByPartials : Stream<Codec, kDepth> {
     uint32_t bits = 0;
 #pragma unroll
     for (int i = 0; i < kAmaxThreads; i += kStreamThreads) {
-      bits = most(bits, partials[least(i + device::thread(), count - 1)]);
+      bits = max(bits, partials[min(i + device::thread(), count - 1)]);
     }
     const float scale = device::float_of(block_max(bits, shared)) / max_of(this->codec.format);
     if (device::block() == 0 && device::thread() == 0) *scale_out = scale;
@@ -124,23 +124,11 @@ struct ScaleByPartials : Stream<Codec, kDepth> {
   }
 };
 
-// Adjacent rows make one long row, which needs no alignment of its own.
-Fp8Tensors flattened(Fp8Tensors tensors) {
-  const bool adjacent =
-      tensors.input.stride == tensors.columns && tensors.out.stride == tensors.columns;
-  if (adjacent || tensors.rows == 1) {
-    tensors.columns *= tensors.rows;
-    tensors.rows = 1;
-    tensors.input.stride = tensors.out.stride = 0;
-  }
-  return tensors;
-}
-
 // Calls visit(Int<items a thread>). Four keep a large tensor's blocks few enough to start in time;
-// one spreads a small tensor over the most cores, which saves up to 0.3 us on an H200.
+// one spreads a small tensor over the most SMs, which saves up to 0.3 us on an H200.
 template <class Visit>
 void with_depth(int64_t items, const Context& context, Visit&& visit) {
-  items > device::traits(context).cores * 4096 ? visit(Int<4>{}) : visit(Int<1>{});
+  items > sm_count(context) * 4096 ? visit(Int<4>{}) : visit(Int<1>{});
 }
 
 void launch_row_scale(const Fp8Tensors& tensors, Strided<float> scales, const float* scale_ub,
@@ -181,18 +169,14 @@ void launch(const Fp8StaticArgs& args, Context& context) {
 
 void launch(const Fp8PerTensorArgs& args, Context& context) {
   const Fp8Tensors flat = flattened(args);
-  if constexpr (device::kMayCluster) {
-    if (flat.rows == 1 && try_in_cluster(flat, args.scale, context)) return;
-  }
-  if (flat.rows == 1 && flat.columns <= kMostInOneBlock) {
+  if (flat.rows == 1 && flat.columns <= kMaxInOneBlock) {
     return launch_row_scale(flat, {args.scale, 0}, nullptr, false, context);
   }
   with_codec(flat, flat.columns, context, [&](auto codec) {
     using Codec = decltype(codec);
     const int64_t items = flat.columns / codec.kElements;
     const RowGrid tiles(flat.rows, items, kAmaxThreads, 4);
-    const int count =
-        int(least<int64_t>(tiles.blocks(), least(4 * device::traits(context).cores, kAmaxThreads)));
+    const int count = int(min<int64_t>(tiles.blocks(), min(4 * sm_count(context), kAmaxThreads)));
     auto* partials = static_cast<uint32_t*>(context.scratch(count * sizeof(uint32_t)));
     device::launch(PartialAmax<Codec>{{{}, codec, tiles}, int(tiles.blocks()), partials, {true}},
                    count, tiles.threads, context);

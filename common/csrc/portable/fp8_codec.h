@@ -9,15 +9,15 @@ namespace llm_kernels {
 // One code by integer arithmetic. e4m3fnuz's exponent bias is one more than e4m3fn's, so its code
 // for x is e4m3fn's code for 2x, except that it has no negative zero.
 DEVICE uint32_t encode_fp8(float value, Fp8 format) {
-  constexpr float kMax = max_of(Fp8::e4m3fn), kLeastNormal = 0x1p-6f;
+  constexpr float kMax = max_of(Fp8::e4m3fn), kMinNormal = 0x1p-6f;
   constexpr float kSubnormalGrid = 0x1p14f;  // its last place is the step between subnormals
   const bool fnuz = format == Fp8::e4m3fnuz;
   const float clamped = device::fmax(device::fmin(fnuz ? 2 * value : value, kMax), -kMax);
   const float size = device::fabs(clamped);
   const uint32_t bits = device::bits_of(size);
   const uint32_t code =
-      size < kLeastNormal ? device::bits_of(size + kSubnormalGrid) - device::bits_of(kSubnormalGrid)
-                          : ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
+      size < kMinNormal ? device::bits_of(size + kSubnormalGrid) - device::bits_of(kSubnormalGrid)
+                        : ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
   return fnuz && code == 0 ? 0 : code | (device::bits_of(clamped) >> 24 & 0x80);
 }
 
@@ -95,6 +95,18 @@ struct Over {
     return device::fma(-device::fma(guess, divisor, -value), reciprocal, guess);
   }
 };
+
+// Adjacent rows make one long row, which needs no alignment of its own.
+inline Fp8Tensors flattened(Fp8Tensors tensors) {
+  const bool adjacent =
+      tensors.input.stride == tensors.columns && tensors.out.stride == tensors.columns;
+  if (adjacent || tensors.rows == 1) {
+    tensors.columns *= tensors.rows;
+    tensors.rows = 1;
+    tensors.input.stride = tensors.out.stride = 0;
+  }
+  return tensors;
+}
 
 // Room for a fusion's unquantised result, where its layout needs the narrow codec.
 inline Matrix scratch_input(const Fp8Tensors& tensors, Context& context) {

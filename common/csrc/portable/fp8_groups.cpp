@@ -59,7 +59,7 @@ void launch_groups(const Fp8PerGroupArgs& args, const Codec& codec, MakeSource m
 
 void launch(const Fp8PerGroupArgs& args, Context& context) {
   with_codec(args, args.group_size, context, [&](auto codec) {
-    // With few registers, a core holds twice the threads.
+    // With few registers, an SM holds twice the threads.
     launch_groups(args, codec, [](auto plain) { return plain; }, 2, context);
   });
 }

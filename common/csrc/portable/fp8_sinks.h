@@ -8,9 +8,6 @@ namespace llm_kernels {
 
 DEVICE Times per_tensor_factor(float scale) { return {scale == 0 ? 0 : 1 / scale}; }
 
-// Quantises one row by its own amax in one launch, if it suits. A device with kMayCluster has this.
-bool try_in_cluster(const Fp8Tensors& row, float* scale, Context& context);
-
 template <class Codec>
 struct CodeWriter {
   const Codec& codec;

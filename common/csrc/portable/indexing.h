@@ -1,7 +1,7 @@
 // From a thread to its place in a tensor, and from an index tensor to a number.
 #pragma once
 
-#include "portable/kernel.h"
+#include "portable/early_launch.h"
 
 namespace llm_kernels {
 
@@ -15,7 +15,7 @@ class Divisor {
  public:
   Divisor() = default;
   explicit Divisor(int64_t value) : value_(value) {
-    const int64_t capped = least(value, kLimit);  // whatever is below the limit then gives 0
+    const int64_t capped = min(value, kLimit);  // whatever is below the limit then gives 0
     shift_ = 31 + ceil_log2(capped);
     magic_ = uint32_t(ceil_div(int64_t{1} << shift_, capped));
   }
@@ -50,7 +50,7 @@ class RowGrid {
   RowGrid(int64_t rows, int64_t items, int threads, int depth = 1)
       : rows(rows), items(items), threads(threads) {
     const int64_t wanted = ceil_div(items, depth);
-    span_log_ = least(ceil_log2(wanted), ceil_log2(threads));
+    span_log_ = min(ceil_log2(wanted), ceil_log2(threads));
     // A narrower span idles fewer threads at the end of a row.
     while (span() > 32 && rows > 1 && round_up(wanted, span()) > wanted + wanted / 8) --span_log_;
     block_rows_ = threads >> span_log_;

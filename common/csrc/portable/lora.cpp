@@ -19,7 +19,7 @@ struct SpreadSegments : Kernel {
 
   DEVICE void operator()(Shared& shared) const {
     const int64_t begin = int64_t{device::block()} * block_rows;
-    const int64_t end = least(begin + block_rows, rows.tokens);
+    const int64_t end = min(begin + block_rows, rows.tokens);
     await_inputs();
     for (int64_t first = 0, covered = 0; covered < end; first += kThreads) {
       const SegmentLanes segments(
@@ -28,12 +28,12 @@ struct SpreadSegments : Kernel {
       device::barrier();
       int64_t own_end = covered + segments.end;
       for (int earlier = 0; earlier < warp(); ++earlier) own_end += shared.warp_rows[earlier];
-      shared.ends[device::thread()] = int32_t(least(own_end, end));
+      shared.ends[device::thread()] = int32_t(min(own_end, end));
       shared.adapters[device::thread()] = segments.adapter;
       device::barrier();
 
       const int32_t reach = shared.ends[kThreads - 1];
-      for (int64_t row = most(begin, covered) + device::thread(); row < reach; row += kThreads) {
+      for (int64_t row = max(begin, covered) + device::thread(); row < reach; row += kThreads) {
         int segment = 0;
 #pragma unroll
         for (int step = kThreads / 2; step > 0; step /= 2) {
@@ -46,13 +46,6 @@ struct SpreadSegments : Kernel {
   }
 };
 
-// Many short segments are better served by token, since that groups the rows of one adapter.
-LoraRows prepared(const LoraRows& rows, Context& context) {
-  const bool short_segments = rows.segments > 32 && rows.tokens < 8 * rows.segments;
-  const bool spread = rows.segmented && (rows.segments > kMaxScannedSegments || short_segments);
-  return spread ? by_token(rows, context) : rows;
-}
-
 template <class Args>
 void launch_with(Args args, const LoraRows& rows, Pairing pairing, Context& context) {
   args.rows = rows;
@@ -61,13 +54,22 @@ void launch_with(Args args, const LoraRows& rows, Pairing pairing, Context& cont
 
 }  // namespace
 
-LoraRows by_token(const LoraRows& rows, Context& context) {
+LoraRows prepared(const LoraRows& rows, Context& context) {
+  if (!needs_spreading(rows)) return rows;
   auto* out = static_cast<int32_t*>(context.scratch(rows.tokens * sizeof(int32_t)));
   const int64_t block_rows =
-      round_up(ceil_div(rows.tokens, device::traits(context).cores), SpreadSegments::kThreads);
+      round_up(ceil_div(rows.tokens, sm_count(context)), SpreadSegments::kThreads);
   device::launch(SpreadSegments{{}, rows, int32_t(block_rows), out},
                  ceil_div(rows.tokens, block_rows), SpreadSegments::kThreads, context);
   return {rows.tokens, rows.adapters, {out, 1, false}, {}, 0, false};
+}
+
+[[gnu::weak]] void launch_best(const ShrinkArgs& args, Pairing pairing, Context& context) {
+  launch_portable(args, pairing, context);
+}
+
+[[gnu::weak]] void launch_best(const ExpandArgs& args, Pairing pairing, Context& context) {
+  launch_portable(args, pairing, context);
 }
 
 void launch(const ShrinkArgs& args, Context& context) {

@@ -10,9 +10,9 @@ constexpr int kDecodeTokens = 64;  // more are likely to come in runs that share
 // A block updates a run of columns in kTokens rows. A team of adjacent threads shares one column's
 // rank, a pack each, so that a warp reads the weights as they lie; a team has kColumns columns.
 // Adjacent tokens with one adapter share the weights they load.
-template <class T, class LowRank, int N, int kTokens, int kColumns>
+template <class T, class LowRank, int N, class Config>
 struct Expand : Kernel {
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = 256, kTokens = Config::kTokens, kColumns = Config::kColumns;
   ExpandArgs args;
   Pairing pairing;
   Pieces pieces;
@@ -29,7 +29,7 @@ struct Expand : Kernel {
         int64_t{piece.index} * teams * kColumns + (device::thread() >> team_log);
     const int32_t first_token = token_group * kTokens;
     const auto column = [&](int c) { return first_column + c * teams; };
-    const auto token = [&](int t) { return least(first_token + t, int32_t(args.rows.tokens) - 1); };
+    const auto token = [&](int t) { return min(first_token + t, int32_t(args.rows.tokens) - 1); };
     const auto owns = [&](int t, int c) {
       return member == 0 && first_token + t == token(t) && column(c) < slice.width;
     };
@@ -39,7 +39,7 @@ struct Expand : Kernel {
     T* outputs[kTokens];
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
-      weights[c] = weight_row<T>(slice, 0, least(column(c), slice.width - 1)) + member * N;
+      weights[c] = weight_row<T>(slice, 0, min(column(c), slice.width - 1)) + member * N;
     }
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
@@ -68,7 +68,7 @@ struct Expand : Kernel {
       Pack<T, N> w[kColumns];
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
-        if (t == 0 || adapters[t] != adapters[most(t - 1, 0)]) {
+        if (t == 0 || adapters[t] != adapters[max(t - 1, 0)]) {
 #pragma unroll
           for (int c = 0; c < kColumns; ++c) {
             w[c] =
@@ -92,7 +92,8 @@ struct Expand : Kernel {
       if (mask >= team) break;
 #pragma unroll
       for (int i = 0; i < kTokens * kColumns; ++i) {
-        sums[i / kColumns][i % kColumns] += shuffle_xor(sums[i / kColumns][i % kColumns], mask);
+        float& sum = sums[i / kColumns][i % kColumns];
+        sum += shuffle_xor(sum, mask);
       }
     }
 #pragma unroll
@@ -104,19 +105,27 @@ struct Expand : Kernel {
   }
 };
 
+struct DecodeExpand {
+  static constexpr int kTokens = 1, kColumns = 2;
+};
+struct PrefillExpand {
+  static constexpr int kTokens = 4, kColumns = 4;
+};
+
 template <class T, class LowRank, int N>
 void launch_expand(const ExpandArgs& args, Pairing pairing, Context& context) {
-  const int team_log = least(ceil_log2(ceil_div(top_rank(args), N)), kMaxTeamLog);
-  const auto run = [&](auto tokens, auto columns) {
-    using Chosen = Expand<T, LowRank, N, tokens, columns>;
-    const int block_columns = (Chosen::kThreads >> team_log) * columns;
+  const int team_log = min(ceil_log2(ceil_div(top_rank(args), N)), kMaxTeamLog);
+  const auto run = [&](auto config) {
+    using Chosen = Expand<T, LowRank, N, decltype(config)>;
+    const int block_columns = (Chosen::kThreads >> team_log) * Chosen::kColumns;
     const Pieces pieces(
         args, [&](const LoraSlice& slice) { return ceil_div(slice.width, block_columns); });
     device::launch(Chosen{{}, args, pairing, pieces, Divisor(pieces.total()), team_log},
-                   ceil_div(args.rows.tokens, tokens) * pieces.total(), Chosen::kThreads, context);
+                   ceil_div(args.rows.tokens, Chosen::kTokens) * pieces.total(), Chosen::kThreads,
+                   context);
   };
   // Two columns a team are within 6% of one or four, up to the sizes that tiles take over.
-  args.rows.tokens <= kDecodeTokens ? run(Int<1>{}, Int<2>{}) : run(Int<4>{}, Int<4>{});
+  args.rows.tokens <= kDecodeTokens ? run(DecodeExpand{}) : run(PrefillExpand{});
 }
 
 }  // namespace

@@ -7,11 +7,15 @@
 
 namespace llm_kernels {
 
-// Kernels scan up to this many segments for themselves. by_token() serves more.
-constexpr int kMaxScannedSegments = 128;
+// Kernels scan up to 128 segments for themselves. Many short ones are better served by token too,
+// since that groups the rows of one adapter.
+inline bool needs_spreading(const LoraRows& rows) {
+  const bool short_segments = rows.segments > 32 && rows.tokens < 8 * rows.segments;
+  return rows.segmented && (rows.segments > 128 || short_segments);
+}
 
-// The same rows with one index per token, written to scratch memory by one launch.
-LoraRows by_token(const LoraRows& rows, Context& context);
+// The rows as kernels take them. Spreading writes an index per token to scratch, in one launch.
+LoraRows prepared(const LoraRows& rows, Context& context);
 
 // The segment that each lane holds, of a warp's worth. One more segment than the caller gave, with
 // no adapter, takes all remaining rows.

@@ -6,9 +6,10 @@ namespace {
 
 // A block computes kTokens x kRanks outputs, its threads lying along the hidden dimension with
 // kDepth packs in flight. For few tokens that puts every weight in flight at once, across all
-// cores. Adjacent tokens with one adapter share the weights they load.
-template <class T, int N, int kTokens, int kRanks, int kDepth>
+// SMs. Adjacent tokens with one adapter share the weights they load.
+template <class T, int N, class Config>
 struct Shrink : Kernel {
+  static constexpr int kTokens = Config::kTokens, kRanks = Config::kRanks, kDepth = Config::kDepth;
   static constexpr int kThreads = kTokens == 1 ? 512 : kAnyWarp;
   static constexpr int kResidentBlocks = kTokens == 1 ? 2 : 0;
   static constexpr int kOutputs = kTokens * kRanks, kWarps = kThreads / device::kWarp;
@@ -25,7 +26,7 @@ struct Shrink : Kernel {
     const auto piece = pieces.find(args, number);
     const LoraSlice& slice = piece.slice;
     const int32_t first_token = token_group * kTokens, first_rank = piece.index * kRanks;
-    const auto token = [&](int t) { return least(first_token + t, int32_t(args.rows.tokens) - 1); };
+    const auto token = [&](int t) { return min(first_token + t, int32_t(args.rows.tokens) - 1); };
     const int step = device::threads() * N, own_column = device::thread() * N;
 
     const T *inputs[kTokens], *weights[kRanks];
@@ -33,7 +34,7 @@ struct Shrink : Kernel {
     for (int t = 0; t < kTokens; ++t) inputs[t] = row_of<T>(slice.full, token(t)) + own_column;
 #pragma unroll
     for (int r = 0; r < kRanks; ++r) {
-      weights[r] = weight_row<T>(slice, 0, least(first_rank + r, slice.rank - 1)) + own_column;
+      weights[r] = weight_row<T>(slice, 0, min(first_rank + r, slice.rank - 1)) + own_column;
     }
     const int64_t own_row = int64_t{first_token} + device::thread() / kRanks;
     const int own_rank = first_rank + device::thread() % kRanks;
@@ -62,7 +63,7 @@ struct Shrink : Kernel {
       Pack<T, N> x[kDepth], w[kDepth][kRanks];
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
-        const bool fresh = t == 0 || adapters[t] != adapters[most(t - 1, 0)];
+        const bool fresh = t == 0 || adapters[t] != adapters[max(t - 1, 0)];
 #pragma unroll
         for (int d = 0; d < kDepth; ++d) {
           const int64_t column = first + d * step;
@@ -102,26 +103,36 @@ struct Shrink : Kernel {
   }
 };
 
+struct OneRank {
+  static constexpr int kTokens = 1, kRanks = 1, kDepth = 2;
+};
+struct TwoRanks {
+  static constexpr int kTokens = 1, kRanks = 2, kDepth = 2;
+};
+struct PrefillShrink {
+  static constexpr int kTokens = 4, kRanks = 8, kDepth = 1;
+};
+
 }  // namespace
 
 void launch_portable(const ShrinkArgs& args, Pairing pairing, Context& context) {
   with_pack(args.type, wide_operands(args), [&](auto element, auto count) {
     constexpr int N = decltype(count)::value;
-    const auto run = [&](auto tokens, auto ranks, auto depth) {
-      const Pieces pieces(args,
-                          [&](const LoraSlice& slice) { return ceil_div(slice.rank, ranks); });
-      const Shrink<decltype(element), N, tokens, ranks, depth> kernel{
+    const auto run = [&](auto config) {
+      const Pieces pieces(args, [&](const LoraSlice& slice) {
+        return ceil_div(slice.rank, decltype(config)::kRanks);
+      });
+      const Shrink<decltype(element), N, decltype(config)> kernel{
           {}, args, pairing, pieces, Divisor(pieces.total())};
-      device::launch(kernel, ceil_div(args.rows.tokens, tokens) * pieces.total(),
-                     threads_for(ceil_div(args.slices[0].width, N * depth), kernel.kThreads),
-                     context);
+      device::launch(
+          kernel, ceil_div(args.rows.tokens, kernel.kTokens) * pieces.total(),
+          threads_for(ceil_div(args.slices[0].width, N * kernel.kDepth), kernel.kThreads), context);
     };
     const int64_t outputs = args.rows.tokens * top_rank(args) * args.slice_count;
-    const int cores = device::traits(context).cores;
-    // More ranks a block save reading the input again, but are slower while cores stand idle.
-    if (outputs <= cores) return run(Int<1>{}, Int<1>{}, Int<2>{});
-    if (outputs <= 64 * cores) return run(Int<1>{}, Int<2>{}, Int<2>{});
-    run(Int<4>{}, Int<8>{}, Int<1>{});
+    // More ranks a block save reading the input again, but are slower while SMs stand idle.
+    if (outputs <= sm_count(context)) return run(OneRank{});
+    if (outputs <= 64 * sm_count(context)) return run(TwoRanks{});
+    run(PrefillShrink{});
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "launch/lora.h"
+#include "portable/kernel.h"  // for outside backends, which include only this header
 #include "portable/pack.h"
 
 namespace llm_kernels {
@@ -48,7 +49,7 @@ bool all_slices(const LoraTensors& tensors, Test test) {
 
 inline int32_t top_rank(const LoraTensors& tensors) {
   int32_t rank = 0;
-  for (int i = 0; i < tensors.slice_count; ++i) rank = most(rank, tensors.slices[i].rank);
+  for (int i = 0; i < tensors.slice_count; ++i) rank = max(rank, tensors.slices[i].rank);
   return rank;
 }
 
@@ -89,11 +90,11 @@ DEVICE void store_low_rank(char* to, Float type, float value) {
   }
 }
 
-// The kernels that run anywhere. They take segments only up to kMaxScannedSegments.
+// The kernels that run anywhere. They take prepared() rows.
 void launch_portable(const ShrinkArgs& args, Pairing pairing, Context& context);
 void launch_portable(const ExpandArgs& args, Pairing pairing, Context& context);
 
-// Each vendor's package defines these: a kernel of its own where one fits, else the portable one.
+// The native tier's steps. They are the portable kernels, unless a backend defines them.
 void launch_best(const ShrinkArgs& args, Pairing pairing, Context& context);
 void launch_best(const ExpandArgs& args, Pairing pairing, Context& context);
 

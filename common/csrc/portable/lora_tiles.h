@@ -15,8 +15,8 @@ inline bool can_tile(const LoraRows& rows) {
 // About how many tiles the rows make if they are spread evenly: each run ends in half a tile.
 inline int64_t likely_tiles(const LoraRows& rows, int tile_rows) {
   const int64_t groups = ceil_div(rows.tokens, kWindow) * rows.adapters;
-  const int64_t runs = least(rows.tokens, rows.segmented ? rows.segments : groups);
-  return most<int64_t>(most<int64_t>(runs, 1), rows.tokens / tile_rows + runs / 2);
+  const int64_t runs = min(rows.tokens, rows.segmented ? rows.segments : groups);
+  return max<int64_t>(max<int64_t>(runs, 1), rows.tokens / tile_rows + runs / 2);
 }
 
 // The likely blocks that run at once, over those that the device holds. It is above 1 for segments,
@@ -42,7 +42,7 @@ class Tiler {
 
   struct Shared {
     int32_t counts[kMaxGroupedAdapters + 1];  // of the window's tokens, by adapter + 1
-    int32_t matches[most(kWindow / device::kWarp, device::kWarp)];
+    int32_t matches[max(kWindow / device::kWarp, device::kWarp)];
     int32_t rows[kRows];
   };
 
@@ -63,13 +63,13 @@ class Tiler {
         height_(tile_rows),
         height_log_(ceil_log2(tile_rows)),
         window_slots_(rows.segmented
-                          ? most_tiles(rows.tokens, rows.segments + 1)
-                          : most_tiles(least<int64_t>(rows.tokens, kWindow), rows.adapters + 1)) {}
+                          ? max_tiles(rows.tokens, rows.segments + 1)
+                          : max_tiles(min<int64_t>(rows.tokens, kWindow), rows.adapters + 1)) {}
 
   int64_t slots() const {
     if (rows_.segmented) return window_slots_.value();
     return rows_.tokens / kWindow * window_slots_.value() +
-           most_tiles(rows_.tokens % kWindow, rows_.adapters + 1);
+           max_tiles(rows_.tokens % kWindow, rows_.adapters + 1);
   }
 
   // The whole block calls this, and then find().
@@ -102,8 +102,8 @@ class Tiler {
     int32_t skip;  // rows of that run in earlier slots
   };
 
-  int64_t most_tiles(int64_t rows, int64_t runs) const {
-    return least(rows, (rows + runs * (height_ - 1)) / height_);
+  int64_t max_tiles(int64_t rows, int64_t runs) const {
+    return min(rows, (rows + runs * (height_ - 1)) / height_);
   }
 
   DEVICE SegmentLanes::Entries token_entries(int64_t token) const {
@@ -132,7 +132,7 @@ class Tiler {
       if (found.lane >= 0) {
         const int32_t begin = device::shuffle(segments.begin, found.lane) + found.skip;
         const int32_t end = device::shuffle(segments.end, found.lane);
-        return {int32_t(device::shuffle(segments.adapter, found.lane)), least(end - begin, height_),
+        return {int32_t(device::shuffle(segments.adapter, found.lane)), min(end - begin, height_),
                 begin};
       }
       first_row = last_lane(segments.end);
@@ -200,7 +200,7 @@ class Tiler {
       matching[i] = device::ballot(buckets[i] == bucket);
       if (lane() == 0) shared.matches[i * kWarps + warp()] = device::count_lanes(matching[i]);
     }
-    const int32_t size = least(shared.counts[bucket] - found.skip, height_);
+    const int32_t size = min(shared.counts[bucket] - found.skip, height_);
     device::barrier();
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {

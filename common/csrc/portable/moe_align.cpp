@@ -10,9 +10,9 @@ constexpr int kMaxBuckets = kMaxExperts + 1;
 constexpr int kBatch = 8;  // loads that a thread has in flight
 
 // On an H200, one block marks this many places in about the time that its ids take to arrive.
-constexpr int kMostPrefilled = 2048;
+constexpr int kMaxPrefilled = 2048;
 // Counting this many ids in every block takes as long as a counting launch.
-constexpr int kMostInOneLaunch = 12288;
+constexpr int kMaxInOneLaunch = 12288;
 
 // Ids that lie one after another, and need no map.
 template <class Id>
@@ -77,7 +77,7 @@ struct Stretches {
 
   DEVICE int32_t begin(int stretch) const { return stretch << size_log; }
   DEVICE int32_t end(int stretch, int32_t ids) const {
-    return begin(stretch) + least(1 << size_log, ids - begin(stretch));
+    return begin(stretch) + min(1 << size_log, ids - begin(stretch));
   }
 };
 
@@ -242,8 +242,8 @@ struct AlignWarp : Kernel {
 template <int kCapacity, int kThreads, class Ids>
 void launch_align(const Buckets& buckets, const Ids& ids, Context& context) {
   const device::Traits& gpu = device::traits(context);
-  const int32_t places = most(buckets.args.sorted_size, buckets.args.block_experts_size);
-  const bool short_outputs = places <= kMostPrefilled;
+  const int32_t places = max(buckets.args.sorted_size, buckets.args.block_experts_size);
+  const bool short_outputs = places <= kMaxPrefilled;
   if (short_outputs && buckets.ids <= gpu.warp) {
     const AlignWarp<Ids, ceil_log2(kCapacity)> kernel{{}, buckets, ids};
     return device::launch(kernel, 1, kernel.kThreads, context);
@@ -251,7 +251,7 @@ void launch_align(const Buckets& buckets, const Ids& ids, Context& context) {
 
   Stretches stretches{30, 1, nullptr, false};
   Pairing pairing{false};
-  if (buckets.ids > kMostInOneLaunch) {
+  if (buckets.ids > kMaxInOneLaunch) {
     stretches.size_log = buckets.ids > 8 << 11 ? 12 : 11;
     stretches.count = int32_t(ceil_div(buckets.ids, 1 << stretches.size_log));
     const int64_t cells = int64_t{stretches.count} * buckets.count;
@@ -265,10 +265,11 @@ void launch_align(const Buckets& buckets, const Ids& ids, Context& context) {
     }
   }
   const int sorters = int(ceil_div(buckets.ids, kThreads));
-  const int64_t unused = most<int64_t>(int64_t{buckets.count} * gpu.warp, places - buckets.ids);
-  const int64_t fillers =
-      short_outputs && sorters == 1 ? 0 : least<int64_t>(ceil_div(unused, 4 * kThreads), gpu.cores);
-  const int across_log = least(ceil_log2(buckets.count), ceil_log2(kThreads));
+  const int64_t unused = max<int64_t>(int64_t{buckets.count} * gpu.warp, places - buckets.ids);
+  const int64_t fillers = short_outputs && sorters == 1
+                              ? 0
+                              : min<int64_t>(ceil_div(unused, 4 * kThreads), sm_count(context));
+  const int across_log = min(ceil_log2(buckets.count), ceil_log2(kThreads));
   device::launch(
       Align<Ids, kCapacity, kThreads>{{}, buckets, ids, stretches, pairing, sorters, across_log},
       sorters + fillers, kThreads, context);
@@ -279,7 +280,7 @@ void launch_reading(const Buckets& buckets, const Ids& ids, Context& context) {
   if (buckets.count <= 16) return launch_align<16, 256>(buckets, ids, context);
   if (buckets.count <= 512) return launch_align<512, 256>(buckets, ids, context);
   // With more than four warps, the counts would not fit in 64 KB.
-  launch_align<kMaxBuckets, least(128, 4 * device::kWarp)>(buckets, ids, context);
+  launch_align<kMaxBuckets, min(128, 4 * device::kWarp)>(buckets, ids, context);
 }
 
 }  // namespace

@@ -77,27 +77,33 @@ struct Route : Kernel {
   }
 };
 
-// Each vendor's launch() of moe_route calls this, with its way to gather.
+// Declines unless the outputs are short and the tokens fit `max_blocks`.
 template <class Gather>
-void launch_route(const MoeRouteArgs& args, Context& context) {
+bool try_route(const MoeRouteArgs& args, int max_blocks, Context& context) {
   // The idle warps mark this many places in the time that routing takes on an H200.
-  constexpr int kMostPlaces = 8192;
-  const Buckets buckets(args.align);
-  const bool small = buckets.ids <= kRouteThreads &&
-                     most(args.align.sorted_size, args.align.block_experts_size) <= kMostPlaces;
+  constexpr int kMaxPlaces = 8192;
+  const int32_t places = max(args.align.sorted_size, args.align.block_experts_size);
+  if (args.align.tokens * args.align.k > kRouteThreads || places > kMaxPlaces) return false;
+  bool fits = false;
   with_router(args.topk, [&](auto* router) {
     using Routing = std::remove_pointer_t<decltype(router)>;
     if constexpr (Routing::kExperts <= 384) {  // with more, shared memory would pass 64 KB
       const int64_t blocks = ceil_div(args.topk.tokens, Routing::rows_per_block(context));
-      if (small && blocks <= Gather::most_blocks(context)) {
-        return Gather::launch(
-            Route<Routing, Gather>{{}, args.topk, group_size_of(args.topk), buckets}, int(blocks),
-            context);
-      }
+      fits = blocks <= max_blocks;
+      if (!fits) return;
+      Gather::launch(
+          Route<Routing, Gather>{{}, args.topk, group_size_of(args.topk), Buckets(args.align)},
+          int(blocks), context);
     }
-    launch(args.topk, context);
-    launch(args.align, context);
   });
+  return fits;
+}
+
+template <class Gather>
+void launch_route(const MoeRouteArgs& args, Context& context) {
+  if (try_route<Gather>(args, Gather::most_blocks(context), context)) return;
+  launch(args.topk, context);
+  launch(args.align, context);
 }
 
 }  // namespace llm_kernels

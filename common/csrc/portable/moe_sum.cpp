@@ -20,7 +20,7 @@ struct MoeSum : Kernel {
     int64_t ids[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      ids[i] = entry(args.topk_ids, token, least(first + i, args.k - 1)).read();
+      ids[i] = entry(args.topk_ids, token, min(first + i, args.k - 1)).read();
     }
     if (args.expert_map.data) {
 #pragma unroll
@@ -59,7 +59,7 @@ struct MoeSum : Kernel {
     for (int64_t first = 0; first < k; first += kBatch) {
       bool wanted[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) wanted[i] = i < int(least<int64_t>(k - first, kBatch));
+      for (int i = 0; i < kBatch; ++i) wanted[i] = i < int(min<int64_t>(k - first, kBatch));
       if (!kWhole && args.topk_ids.data) drop_absent(token, first, wanted);
       Pack<T, N> packs[kBatch];
 #pragma unroll

@@ -1,7 +1,7 @@
 // Floats as they lie in memory, and moving several in one access.
 #pragma once
 
-#include "portable/kernel.h"
+#include "portable/block.h"
 
 namespace llm_kernels {
 
@@ -18,7 +18,7 @@ template <class T>
 constexpr int kWide = 16 / sizeof(T);
 
 template <class T, int N>
-struct alignas(least<size_t>(16, sizeof(T) * N)) Pack {
+struct alignas(min<size_t>(16, sizeof(T) * N)) Pack {
   using Word = std::conditional_t<sizeof(T) * N == 2, uint16_t, uint32_t>;
   static constexpr int kWords = sizeof(T) * N / sizeof(Word);
   Word words[kWords];
@@ -55,7 +55,7 @@ struct alignas(least<size_t>(16, sizeof(T) * N)) Pack {
       if constexpr (std::is_same_v<T, float>) {
         pack.words[i] = device::bits_of(values[i]);
       } else {
-        const float low = values[2 * i], high = values[least(2 * i + 1, N - 1)];
+        const float low = values[2 * i], high = values[min(2 * i + 1, N - 1)];
         pack.words[i] = Word(std::is_same_v<T, F16> ? device::round_to_f16x2(low, high)
                                                     : device::round_to_bf16x2(low, high));
       }
@@ -131,6 +131,11 @@ void with_type(Float type, Visit&& visit) {
     case Float::f32:
       return visit(float{});
   }
+}
+
+template <class Visit>
+void with_half_type(Float type, Visit&& visit) {
+  type == Float::f16 ? visit(F16{}) : visit(Bf16{});
 }
 
 // Calls visit(T{}, Int<N>{}), where N elements of T make one access: 16 bytes, or one element.

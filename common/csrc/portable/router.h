@@ -10,7 +10,7 @@ constexpr int kRowBlock = 256;  // threads for a row that is too long for a warp
 
 // Threads that share a row: at most a warp, unless the whole block is asked for.
 constexpr int lanes_for(int wanted, int warp) {
-  return wanted == kRowBlock ? wanted : least(wanted, warp);
+  return wanted == kRowBlock ? wanted : min(wanted, warp);
 }
 
 // A group of threads holds a row of up to kCapacity experts in registers, expert e on member
@@ -21,7 +21,7 @@ class Router {
   static constexpr int kLanes = lanes_for(kWantedLanes, device::kWarp);
   static constexpr int kEach = kCapacity / kLanes;
 
-  static constexpr int kExperts = kCapacity, kThreads = most(kWantedLanes, 128);
+  static constexpr int kExperts = kCapacity, kThreads = max(kWantedLanes, 128);
 
   static int rows_per_block(const Context& context) {
     return kThreads / lanes_for(kWantedLanes, device::traits(context).warp);
@@ -39,7 +39,7 @@ class Router {
       : args_(args),
         group_size_(group_size),
         group_(shared),
-        token_(least(place, args.tokens - 1)),
+        token_(min(place, args.tokens - 1)),
         slots_(place == token_ ? args.k : 0),
         logits_(row_of<T>(args.logits, token_) + group_.member()),
         own_(outputs(group_.member())) {}
@@ -78,7 +78,7 @@ class Router {
 
   DEVICE void write(const Row& row) {
     const uint16_t* chosen = row.selection.chosen;
-    const int member = group_.member(), expert = chosen[least(member, args_.k - 1)];
+    const int member = group_.member(), expert = chosen[min(member, args_.k - 1)];
     const float weight = row.weights[expert];
     float divisor = 1;
     if (args_.renormalize) {
@@ -87,7 +87,7 @@ class Router {
       for (int slot = member + kLanes; slot < args_.k; slot += kLanes)
         total += row.weights[chosen[slot]];
       const bool few = !Group<kLanes>::kBlock && args_.k <= kFewSlots;
-      total = few ? lanes_sum<least(kLanes, kFewSlots)>(total) : group_.sum(total);
+      total = few ? lanes_sum<min(kLanes, kFewSlots)>(total) : group_.sum(total);
       if (total > 0) divisor = total;  // a tiny sum has no finite reciprocal
     }
     int32_t padding = 0;

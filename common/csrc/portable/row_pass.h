@@ -68,7 +68,7 @@ struct RowPass : Kernel {
     const bool exists = kBlock || row < rows;
     const int64_t reach = exists ? items - member : 0;
     Share<typename Source::Item, kLanes, kDepth> share{
-        Group<kLanes>(shared), reach, int(least<int64_t>(reach, INT32_MAX)), exists && member == 0};
+        Group<kLanes>(shared), reach, int(min<int64_t>(reach, INT32_MAX)), exists && member == 0};
     auto reader = source.at(row, member);
     auto writer = sink.at(row, member);
     const auto as_one = [](auto*&... addresses) {
@@ -96,7 +96,7 @@ void launch_row_pass(const Source& source, const Sink& sink, int64_t rows, int64
                    kernel.kBlock ? team * 4 / depth : kernel.kThreads, context);
   };
   if constexpr (kMaySpread) {
-    const double room = fills * device::traits(context).cores * kRowThreads;
+    const double room = fills * sm_count(context) * kRowThreads;
     if (2 * team <= kRowThreads && rows <= room / (2 * team)) {
       return is_short ? run(Int<8>{}, Int<2>{}) : run(Int<kRowThreads>{}, Int<2>{});
     }

@@ -40,14 +40,14 @@ struct Selection {
     uint32_t best = 0, bar = 0, passing = 0;
     shortlist[lane()] = 0;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) best = most(best, all_orders[i * kLanes + lane()] = orders[i]);
+    for (int i = 0; i < kEach; ++i) best = max(best, all_orders[i * kLanes + lane()] = orders[i]);
 #pragma unroll 2
     for (int round = 0; round < k; ++round) {
       bar = device::warp_max(best);
       if (best == bar) best = 0;
     }
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) passing |= orders[i] >= most(bar, 1u) ? 1u << i : 0;
+    for (int i = 0; i < kEach; ++i) passing |= orders[i] >= max(bar, 1u) ? 1u << i : 0;
     device::sync_warp();
 
     int count = 0;
@@ -80,7 +80,7 @@ struct Selection {
       uint32_t best = 0;
       int at = 0;
 #pragma unroll
-      for (const uint32_t order : orders) best = most(best, order);
+      for (const uint32_t order : orders) best = max(best, order);
 #pragma unroll
       for (int i = kEach - 1; i >= 0; --i) at = orders[i] == best ? i * kLanes : at;
       const int index = index_of(group.max(key_of(best, at + group.member())));

@@ -89,7 +89,6 @@ DEVICE uint32_t round_to_bf16x2(float low, float high) {
   return pair;
 }
 
-constexpr bool kMayCluster = true;
 constexpr bool kMayConvertFp8 = true;
 
 // Only kernels launched where Traits::converts() holds may call this.
@@ -141,8 +140,15 @@ DEVICE void hold(T*& in_global_memory) {
 template <class Kernel>
 __global__ __launch_bounds__(Kernel::kThreads, Kernel::kResidentBlocks) void entry(
     const __grid_constant__ Kernel kernel) {
-  extern __shared__ __align__(128) unsigned char memory[];
-  kernel(*reinterpret_cast<typename Kernel::Shared*>(memory));
+  using Shared = typename Kernel::Shared;
+  static_assert(alignof(Shared) <= 1024);
+  if constexpr (alignof(Shared) > 128) {
+    extern __shared__ __align__(1024) unsigned char swizzled_memory[];
+    kernel(*reinterpret_cast<Shared*>(swizzled_memory));
+  } else {
+    extern __shared__ __align__(128) unsigned char memory[];
+    kernel(*reinterpret_cast<Shared*>(memory));
+  }
 }
 
 template <class Kernel>

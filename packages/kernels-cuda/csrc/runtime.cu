@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kOldestArch = 80;
 constexpr size_t kDefaultSharedBytes = 48 * 1024;
-constexpr size_t kLeastSharedBytes = 99 * 1024;  // sm_86, sm_89 and sm_120
+constexpr size_t kMinSharedBytes = 99 * 1024;  // sm_86, sm_89 and sm_120
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
@@ -62,10 +62,10 @@ int arch_cap() {
 Traits inspect(int device) {
   cudaDeviceProp gpu;
   check(cudaGetDeviceProperties(&gpu, device), "describe the GPU");
-  const int usable = std::min(gpu.major * 10 + gpu.minor, compiled_arch(gpu));
+  const int real = gpu.major * 10 + gpu.minor, usable = std::min(real, compiled_arch(gpu));
   const int arch = std::min(usable, arch_cap());
   return {gpu.warpSize, gpu.multiProcessorCount, arch,
-          arch < usable ? kLeastSharedBytes : gpu.sharedMemPerBlockOptin};
+          arch < usable ? kMinSharedBytes : gpu.sharedMemPerBlockOptin, real == 90 && arch == 90};
 }
 
 }  // namespace

@@ -11,11 +11,12 @@ namespace llm_kernels::device {
 
 struct Traits {
   int warp;   // lanes in a warp
-  int cores;  // multiprocessors
-  // The least of the GPU's architecture, the one its code was compiled for, and the cap in
+  int cores;  // SMs
+  // The minimum of the GPU's architecture, the one its code was compiled for, and the cap in
   // LLM_KERNELS_CUDA_ARCH: 80, 89, 90 and so on.
   int arch;
   size_t shared_bytes;  // the most that one block may have
+  bool sm90a;           // whether the sources in sm90/ can run: only on sm_90 itself
 
   bool converts(Fp8 format) const { return arch >= 89 && format == Fp8::e4m3fn; }
   bool has_clusters() const { return arch >= 90; }

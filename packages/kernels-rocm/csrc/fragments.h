@@ -6,8 +6,7 @@
 // three. Weights go left and tokens right, so a lane's results lie side by side in one token's row.
 #pragma once
 
-#include "portable/lora_slices.h"
-#include "portable/lora_tiles.h"
+#include "portable/lora_tuned.h"
 
 namespace llm_kernels {
 
@@ -32,12 +31,12 @@ DEVICE void multiply_chunk(float (&sums)[4], const Pack<T, 8>& weights, const Pa
 
 // The token of this lane in the tile's m-th fragment. Places past the tile repeat its last row.
 DEVICE int32_t fragment_token(const Tile& tile, int m) {
-  return tile.row(least(16 * m + fragment_row(), tile.size - 1));
+  return tile.row(min(16 * m + fragment_row(), tile.size - 1));
 }
 
 // Up to half a fragment of tokens stay with the portable kernels. No AMD GPU has timed this bound.
 template <class Args>
-bool suits_tiles(const Args& args, const Context& context) {
+bool suits_mfma(const Args& args, const Context& context) {
   return device::has_mfma(context) && args.rows.tokens > 8 && args.type != Float::f32 &&
          wide_operands(args) && can_tile(args.rows);
 }

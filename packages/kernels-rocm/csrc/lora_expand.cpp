@@ -81,29 +81,26 @@ struct MfmaExpand : Kernel {
   }
 };
 
-template <class T>
-void launch_expand_tiles(const ExpandArgs& args, Context& context) {
-  using Chosen = MfmaExpand<T>;
-  const typename Chosen::Rows tiler(args.rows);
-  const Pieces pieces(
-      args, [](const LoraSlice& slice) { return ceil_div(slice.width, Chosen::kColumns); });
-  device::launch(Chosen{{}, args, tiler, pieces, Divisor(pieces.total())},
-                 tiler.slots() * pieces.total(), kTileThreads, context);
-}
-
 }  // namespace
 
-void launch_best(const ExpandArgs& args, Pairing pairing, Context& context) {
-  const auto wide = [&](const LoraSlice& part) {
-    return wide_rows(args.type, part.full, part.width);
-  };
-  if (!suits_tiles(args, context) || !all_slices(args, wide)) {
-    launch_portable(args, pairing, context);
-  } else if (args.type == Float::f16) {
-    launch_expand_tiles<F16>(args, context);
-  } else {
-    launch_expand_tiles<Bf16>(args, context);
-  }
+bool suits_tiles(const ExpandArgs& args, const Context& context) {
+  return suits_mfma(args, context) && all_slices(args, [&](const LoraSlice& slice) {
+           return wide_rows(args.type, slice.full, slice.width);
+         });
 }
+
+void launch_tiles(const ExpandArgs& args, Pairing, Context& context) {
+  with_half_type(args.type, [&](auto element) {
+    using Chosen = MfmaExpand<decltype(element)>;
+    const typename Chosen::Rows tiler(args.rows);
+    const Pieces pieces(
+        args, [](const LoraSlice& slice) { return ceil_div(slice.width, Chosen::kColumns); });
+    device::launch(Chosen{{}, args, tiler, pieces, Divisor(pieces.total())},
+                   tiler.slots() * pieces.total(), kTileThreads, context);
+  });
+}
+
+bool launch_tuned(const ExpandArgs& args, Context& context) { return try_tiles(args, context); }
+bool launch_tuned(const AddLoraArgs& args, Context& context) { return try_tiles(args, context); }
 
 }  // namespace llm_kernels

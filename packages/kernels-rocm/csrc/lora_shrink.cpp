@@ -7,9 +7,10 @@ namespace {
 // slices' ranks counting as one axis. Its waves split the hidden dimension, so no two of them want
 // the same operand, and all go straight from global memory into fragments, kChunks chunks at a
 // time. The waves' sums meet in shared memory and are added in a fixed order.
-template <class T, int kRows, int kRanks, int kChunks>
+template <class T, class Config>
 struct MfmaShrink : Kernel {
   static constexpr int kThreads = kTileThreads;
+  static constexpr int kRows = Config::kRows, kRanks = Config::kRanks, kChunks = Config::kChunks;
   static constexpr int kRowTiles = kRows / 16, kRankTiles = kRanks / 16;
   using Rows = Tiler<kRows, kThreads>;
   using Sums = float[kRowTiles][kRankTiles][4];
@@ -31,7 +32,7 @@ struct MfmaShrink : Kernel {
     }
 #pragma unroll
     for (int n = 0; n < kRankTiles; ++n) {
-      const int rank = least(first_rank + 16 * n + fragment_row(), int(ranks.total()) - 1);
+      const int rank = min(first_rank + 16 * n + fragment_row(), int(ranks.total()) - 1);
       const auto piece = ranks.find(args, rank);
       rows[kRowTiles + n] = weight_row<T>(piece.slice, tile.adapter, piece.index);
     }
@@ -89,33 +90,45 @@ struct MfmaShrink : Kernel {
   }
 };
 
-template <int kRows, int kRanks, int kChunks>
+struct SmallTiles {
+  static constexpr int kRows = 16, kRanks = 16, kChunks = 4;
+};
+struct LargeTiles {
+  static constexpr int kRows = 32, kRanks = 64, kChunks = 2;
+};
+
+template <class Config>
 void launch_shrink_tiles(const ShrinkArgs& args, const Pieces& ranks, Context& context) {
-  const auto run = [&](auto element) {
-    using Chosen = MfmaShrink<decltype(element), kRows, kRanks, kChunks>;
+  with_half_type(args.type, [&](auto element) {
+    using Chosen = MfmaShrink<decltype(element), Config>;
     const Chosen kernel{{},
                         args,
                         typename Chosen::Rows(args.rows),
                         ranks,
-                        Divisor(ceil_div(ranks.total(), kRanks))};
+                        Divisor(ceil_div(ranks.total(), Config::kRanks))};
     device::launch(kernel, kernel.tiler.slots() * kernel.rank_blocks.value(), kTileThreads,
                    context);
-  };
-  args.type == Float::f16 ? run(F16{}) : run(Bf16{});
+  });
 }
 
 }  // namespace
 
-void launch_best(const ShrinkArgs& args, Pairing pairing, Context& context) {
-  if (!suits_tiles(args, context)) return launch_portable(args, pairing, context);
+bool suits_tiles(const ShrinkArgs& args, const Context& context) {
+  return suits_mfma(args, context);
+}
+
+void launch_tiles(const ShrinkArgs& args, Pairing, Context& context) {
   const Pieces ranks(args, [](const LoraSlice& slice) { return slice.rank; });
   // Large tiles read less, once there are enough of them for every compute unit.
-  const int64_t large_tiles = ceil_div(args.rows.tokens, 32) * ceil_div(ranks.total(), 64);
-  if (ranks.total() > 32 && large_tiles >= device::traits(context).cores) {
-    launch_shrink_tiles<32, 64, 2>(args, ranks, context);
+  const int64_t large_tiles =
+      ceil_div(args.rows.tokens, LargeTiles::kRows) * ceil_div(ranks.total(), LargeTiles::kRanks);
+  if (ranks.total() > 32 && large_tiles >= sm_count(context)) {
+    launch_shrink_tiles<LargeTiles>(args, ranks, context);
   } else {
-    launch_shrink_tiles<16, 16, 4>(args, ranks, context);
+    launch_shrink_tiles<SmallTiles>(args, ranks, context);
   }
 }
+
+bool launch_tuned(const ShrinkArgs& args, Context& context) { return try_tiles(args, context); }
 
 }  // namespace llm_kernels

@@ -1,6 +1,7 @@
-#include "cluster.h"
-#include "portable/lora_tiles.h"
-#include "shrink_feeds.h"
+#include "kernels/lora_strides.h"
+#include "kernels/shrink_feeds.h"
+#include "portable/lora_tuned.h"
+#include "ptx/mbarrier.h"
 
 namespace llm_kernels {
 namespace {
@@ -28,7 +29,7 @@ struct TileShrink : Kernel {
       alignas(16) float by_turn[kTurns][kRows][kPitch];
     };
     float by_block[kRows][kRanks];  // row (block * kRows + r) / split holds that block's row r
-    Mailbox mailbox;
+    Mbarrier mbarrier;
     typename Rows::Shared rows;
   };
 
@@ -44,9 +45,10 @@ struct TileShrink : Kernel {
     const int turn = warp() / Feed::kBands, row = first_band_row<Feed>();
 #pragma unroll
     for (int i = 0; i < kBandRows / 8 * (kRanks / 8); ++i) {
-      const int eight = i / (kRanks / 8), n = i % (kRanks / 8);
-      const float* pair = sums.values[eight / 2][n] + eight % 2 * 2;
-      float* to = &shared.by_turn[turn][row + 8 * eight][8 * n + 2 * fragment_part()];
+      const int octet = i / (kRanks / 8), n = i % (kRanks / 8);  // eight rows, and eight ranks
+      const int m = octet / 2, half = octet % 2;
+      const float* pair = sums.values[m][n] + 2 * half;
+      float* to = &shared.by_turn[turn][row + 8 * octet][8 * n + 2 * fragment_part()];
       *reinterpret_cast<float2*>(to) = {pair[0], pair[1]};
     }
   }
@@ -69,9 +71,9 @@ struct TileShrink : Kernel {
       const int owner = row & ((1 << split_log) - 1);
       const float* to = &shared.by_block[(part * kRows + row) >> split_log][rank];
       if constexpr (N == 1) {
-        shared.mailbox.send(owner, to, sums.words[0]);
+        shared.mbarrier.store_remote(owner, to, sums.words[0]);
       } else {
-        shared.mailbox.send(owner, to, sums.words);
+        shared.mbarrier.store_remote(owner, to, sums.words);
       }
     }
   }
@@ -89,18 +91,18 @@ struct TileShrink : Kernel {
 #pragma unroll
     for (int i = 0; i < kRankPasses; ++i) {
       const auto [slice, rank] =
-          ranks.find(args, least(first_rank + i * Feed::kPassRows + Feed::own_row(), last_rank));
+          ranks.find(args, min(first_rank + i * Feed::kPassRows + Feed::own_row(), last_rank));
       from.weights[i] = weight_row<T>(slice, 0, rank) + column;
       adapter_strides[i] = slice.adapter_stride;
     }
     const T* input = static_cast<const T*>(args.slices[0].full.data) + column;
     const int own_rank = device::thread() % kRanks, own_row = device::thread() / kRanks;
-    const auto out = ranks.find(args, least(first_rank + own_rank, last_rank));
+    const auto out = ranks.find(args, min(first_rank + own_rank, last_rank));
     char* out_column = low_rank_at(out.slice, args.low_rank_type, 0, out.index);
     const int out_stride = int(out.slice.low_rank.stride) * size_of(args.low_rank_type);
     int stores = first_rank + own_rank <= last_rank;
     const auto query = tiler.prepare(slot, shared.rows);
-    if (split > 1) shared.mailbox.open();
+    if (split > 1) shared.mbarrier.init_in_cluster();
     hold(out_column, part, stores);
     pairing.first_awaits_inputs(query.address(), input, from.weights[0],
                                 from.weights[kRankPasses - 1], out_column);
@@ -121,17 +123,18 @@ struct TileShrink : Kernel {
     for (int i = 0; i < kRankPasses; ++i) from.weights[i] += tile.adapter * adapter_strides[i];
 #pragma unroll
     for (int i = 0; i < kRowPasses; ++i) {
-      const int row = tile.row(least(i * Feed::kPassRows + Feed::own_row(), tile.size - 1));
+      const int row = tile.row(min(i * Feed::kPassRows + Feed::own_row(), tile.size - 1));
       from.rows[i] = nth_row(input, row, args.slices[0].full.stride);
     }
     Sums sums = {};
     Feed::multiply(from, {tile.size, last_rank + 1 - first_rank, columns}, shared.feed, sums);
     publish(sums, shared);
     const int owned = (tile.size - part + split - 1) >> split_log;
-    if (split > 1 && device::thread() == 0) shared.mailbox.expect(owned * split * kRanks * 4);
+    if (split > 1 && device::thread() == 0)
+      shared.mbarrier.arrive_expect_tx(owned * split * kRanks * 4);
     device::barrier();
 
-    // Stores the owned rows, each the sum of `count` floats that lie `step` apart.
+    // Epilogue: stores the owned rows, each the sum of `count` floats that lie `step` apart.
     const auto finish = [&](const auto& rows, auto count, auto step) {
 #pragma unroll 4
       for (int first = 0; first < kRows; first += kRowStep) {
@@ -144,7 +147,7 @@ struct TileShrink : Kernel {
     if (split == 1) return finish(shared.by_turn[0], Int<kTurns>{}, Int<kRows * kPitch>{});
     send(tile.size, part, shared);
     if (own_row >= owned) return;
-    shared.mailbox.await();
+    shared.mbarrier.wait(0);
     const auto gather = [&](auto blocks) {
       finish(shared.by_block, blocks, Int<kRows / blocks() * kRanks>{});
     };
@@ -168,18 +171,19 @@ struct Job {
 template <class Feed>
 class Plan {
  public:
-  // Splits the hidden dimension as far as the load stays within one wave, and within `most_load`.
-  explicit Plan(const Job& job, double most_load = INFINITY)
+  // Splits the hidden dimension as far as the load stays within one wave, and within `max_load`.
+  explicit Plan(const Job& job, double max_load = INFINITY)
       : job_(job),
         rank_blocks_(ceil_div(job.ranks.total(), Feed::kRanks)),
         units_(ceil_div(job.args.slices[0].width, kUnit)) {
     const ShrinkArgs& args = job.args;
     const device::Traits& gpu = device::traits(job.context);
-    const int resident = least<int>(Feed::kResidentBlocks, gpu.shared_bytes / kSharedBytes);
+    const int resident = min<int>(Feed::kResidentBlocks, gpu.shared_bytes / kSharedBytes);
     if (resident == 0) return;
-    load_ = double(likely_tiles(args.rows, Feed::kRows) * rank_blocks_) / (resident * gpu.cores);
+    load_ = double(likely_tiles(args.rows, Feed::kRows) * rank_blocks_) /
+            (resident * sm_count(job.context));
     while (gpu.has_clusters() && 2 << split_log_ <= kMaxCluster &&
-           2 * load() <= least(most_load, split_log_ ? kOneClusteredWave : one_wave(args.rows)) &&
+           2 * load() <= min(max_load, split_log_ ? kOneClusteredWave : one_wave(args.rows)) &&
            units_ >> split_log_ > Feed::kUnsplitUnits) {
       ++split_log_;
     }
@@ -223,40 +227,52 @@ class Plan {
   int split_log_ = 0;
 };
 
-// By ranks, bands, turns, stages and resident blocks.
-using Staged16 = StagedFeed<16, 1, 4, 4, 4>;
-using Staged32 = StagedFeed<32, 2, 4, 5, 2>;
-using OnePerCore = StagedFeed<64, 1, 8, 4, 1>;
-using TwoPerCore = StagedFeed<64, 1, 4, 4, 2>;
-using ThreePerCore = StagedFeed<64, 2, 2, 5, 3>;
+struct Rank16 {
+  static constexpr int kRanks = 16, kBands = 1, kTurns = 4, kStages = 4, kResidentBlocks = 4;
+};
+struct Rank32 {
+  static constexpr int kRanks = 32, kBands = 2, kTurns = 4, kStages = 5, kResidentBlocks = 2;
+};
+struct OnePerSm {
+  static constexpr int kRanks = 64, kBands = 1, kTurns = 8, kStages = 4, kResidentBlocks = 1;
+};
+struct TwoPerSm {
+  static constexpr int kRanks = 64, kBands = 1, kTurns = 4, kStages = 4, kResidentBlocks = 2;
+};
+struct ThreePerSm {
+  static constexpr int kRanks = 64, kBands = 2, kTurns = 2, kStages = 5, kResidentBlocks = 3;
+};
 
 // On an H200 the portable kernel takes 1.2 to 3.2 us up to here, and a tile 2.0 to 3.5.
-constexpr int kUntiledOutputsPerCore = 8;
+constexpr int kUntiledOutputsPerSm = 8;
 
 }  // namespace
 
-// Small tiles have the least latency, as long as clusters can split them within one wave. Larger
+bool suits_tiles(const ShrinkArgs& args, const Context& context) {
+  const Pieces ranks(args, [](const LoraSlice& slice) { return slice.rank; });
+  return args.rows.tokens * ranks.total() > kUntiledOutputsPerSm * sm_count(context) &&
+         args.type != Float::f32 && wide_operands(args) && short_strides(args) &&
+         can_tile(args.rows);
+}
+
+// Small tiles have the lowest latency, as long as clusters can split them within one wave. Larger
 // ones read the operands less often. The loads at which they take over are measured on an H200.
-void launch_best(const ShrinkArgs& args, Pairing pairing, Context& context) {
+void launch_tiles(const ShrinkArgs& args, Pairing pairing, Context& context) {
   const Job job{args, pairing, context, {args, [](const LoraSlice& slice) { return slice.rank; }}};
   const int64_t ranks = job.ranks.total();
-  const bool few =
-      args.rows.tokens * ranks <= kUntiledOutputsPerCore * device::traits(context).cores;
-  if (few || args.type == Float::f32 || !wide_operands(args) || !short_strides(args) ||
-      !can_tile(args.rows)) {
-    return launch_portable(args, pairing, context);
-  }
   const Plan<DirectFeed> direct(job);
   if (direct.unsplit_load() <= (ranks <= 16 ? 0.55 : 0.21)) return direct.launch();
-  // More than two of these blocks on a core do not repay a split.
-  if (ranks <= 16) return Plan<Staged16>(job, 0.45).launch();
-  const Plan<Staged32> narrow(job);
+  // More than two of these blocks on an SM do not repay a split.
+  if (ranks <= 16) return Plan<StagedFeed<Rank16>>(job, 0.45).launch();
+  const Plan<StagedFeed<Rank32>> narrow(job);
   if (ranks <= 32 || narrow.unsplit_load() <= 0.28) return narrow.launch();
-  const Plan<OnePerCore> one(job);
+  const Plan<StagedFeed<OnePerSm>> one(job);
   if (2 * one.unsplit_load() <= one_wave(args.rows)) return one.launch();
-  const Plan<TwoPerCore> two(job);
-  const Plan<ThreePerCore> three(job);
+  const Plan<StagedFeed<TwoPerSm>> two(job);
+  const Plan<StagedFeed<ThreePerSm>> three(job);
   two.efficiency() >= three.efficiency() ? two.launch() : three.launch();
 }
+
+bool launch_tuned(const ShrinkArgs& args, Context& context) { return try_tiles(args, context); }
 
 }  // namespace llm_kernels

@@ -4,7 +4,8 @@
 // dimension. A thread loads 16 bytes of every kPassRows-th row, from own_row() and own_column() on.
 #pragma once
 
-#include "tensor_core.h"
+#include "ptx/load.h"
+#include "ptx/mma.h"
 
 namespace llm_kernels {
 
@@ -29,7 +30,8 @@ struct WarpSums {
   DEVICE void add(const Unit& unit) {
 #pragma unroll
     for (int i = 0; i < kRows / 8; ++i) {
-      const int m = i % (kRows / 16), word = i / (kRows / 16) * 2;
+      constexpr int kRowTiles = kRows / 16;
+      const int m = i % kRowTiles, k_half = i / kRowTiles, word = 2 * k_half;
       const uint32_t *top = unit.rows[2 * m].words + word, *low = unit.rows[2 * m + 1].words + word;
 #pragma unroll
       for (int n = 0; n < kRanks / 8; ++n) {
@@ -58,7 +60,7 @@ struct Extent {
   int rows, ranks, columns;
 };
 
-// Straight from global memory into fragments, with no barrier. It has the least latency.
+// Straight from global memory into fragments, with no barrier. It has the lowest latency.
 struct DirectFeed {
   static constexpr int kRows = 16, kRanks = 16, kBands = 1, kTurns = 8, kResidentBlocks = 2;
   static constexpr int kPassRows = 8, kDepth = 4;        // units that a warp loads in one turn
@@ -88,11 +90,11 @@ struct DirectFeed {
   }
 
  private:
-  template <int kMost, class From, class Sums, class Load>
+  template <int kMaxUnits, class From, class Sums, class Load>
   static DEVICE void add_units(const From& from, int count, Sums& sums, Load load) {
-    typename Sums::Unit units[kMost];
+    typename Sums::Unit units[kMaxUnits];
 #pragma unroll
-    for (int u = 0; u < kMost; ++u) {
+    for (int u = 0; u < kMaxUnits; ++u) {
       const int column = (u < count ? u : 0) * kUnit;
 #pragma unroll
       for (int i = 0; i < kRows / 8; ++i) units[u].rows[i] = load(from.rows[i] + column);
@@ -101,7 +103,7 @@ struct DirectFeed {
     }
     device::keep_load_order();
 #pragma unroll
-    for (int u = 0; u < kMost; ++u) {
+    for (int u = 0; u < kMaxUnits; ++u) {
       if (u >= count) break;
       sums.add(units[u]);
     }
@@ -110,10 +112,10 @@ struct DirectFeed {
 
 // Through a ring of kStages stages in shared memory, each with a unit for every turn. Loads stay in
 // flight while the warps multiply, and take whole cache lines.
-template <int kTileRanks, int kBandCount, int kTurnCount, int kStages, int kResident>
-struct StagedFeed {
-  static constexpr int kRows = 32, kRanks = kTileRanks, kBands = kBandCount, kTurns = kTurnCount;
-  static constexpr int kResidentBlocks = kResident, kPassRows = 8 * kBands, kUnsplitUnits = 16;
+template <class Config>
+struct StagedFeed : Config {
+  using Config::kRanks, Config::kBands, Config::kTurns, Config::kStages;
+  static constexpr int kRows = 32, kPassRows = 8 * kBands, kUnsplitUnits = 16;
   static constexpr int kColumns = kTurns * kUnit, kPacks = kColumns / 8;  // in a stage's row
 
   template <class T>
@@ -134,16 +136,16 @@ struct StagedFeed {
         Pack<T, 8>* to = &shared.stages[stage][own_row()][place(own_row(), own_column() / 8)];
 #pragma unroll
         for (int row = 0; row < kRows; row += kPassRows) {
-          start_copy(to + row * kPacks, from.rows[row / kPassRows] + column,
-                     present && row + own_row() < extent.rows);
+          cp_async(to + row * kPacks, from.rows[row / kPassRows] + column,
+                   present && row + own_row() < extent.rows);
         }
 #pragma unroll
         for (int rank = 0; rank < kRanks; rank += kPassRows) {
-          start_copy(to + (kRows + rank) * kPacks, from.weights[rank / kPassRows] + column,
-                     present && rank + own_row() < extent.ranks);
+          cp_async(to + (kRows + rank) * kPacks, from.weights[rank / kPassRows] + column,
+                   present && rank + own_row() < extent.ranks);
         }
       }
-      asm volatile("cp.async.commit_group;" ::: "memory");
+      cp_async_commit();
     };
 #pragma unroll
     for (int stage = 0; stage < kStages - 1; ++stage) request(stage, stage * kColumns);
@@ -153,7 +155,7 @@ struct StagedFeed {
 #pragma unroll 1
     for (int column = 0, stage = 0, spent = kStages - 1; column < extent.columns;
          column += kColumns) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+      cp_async_wait<kStages - 2>();
       device::barrier();
       request(spent, column + (kStages - 1) * kColumns);
       typename Sums::Unit unit;
@@ -173,15 +175,6 @@ struct StagedFeed {
  private:
   // Odd rows swap their units in pairs, so that two rows of a fragment use different banks.
   static DEVICE int place(int row, int pack) { return pack ^ (row & 1) * 4; }
-
-  // Copies 16 bytes, or else zeros.
-  template <class T>
-  static DEVICE void start_copy(Pack<T, 8>* to, const T* from, bool present) {
-    const uint32_t address = __cvta_generic_to_shared(to);
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address),
-                 "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0)
-                 : "memory");
-  }
 };
 
 }  // namespace llm_kernels

@@ -1,18 +1,14 @@
 #include "portable/moe_route.h"
 
-#include "cluster.h"
+#include "ptx/mbarrier.h"
 
 namespace llm_kernels {
 namespace {
 
-// A core routes four tokens of 256 experts at a time. A cluster lets one launch use several.
+// An SM routes four tokens of 256 experts at a time. A cluster lets one launch use several.
 struct InCluster {
   int32_t ids[kRouteThreads];
-  Mailbox mailbox;
-
-  static int most_blocks(const Context& context) {
-    return device::traits(context).has_clusters() ? kMaxCluster : 1;
-  }
+  Mbarrier mbarrier;
 
   template <class Kernel>
   static void launch(const Kernel& kernel, int blocks, Context& context) {
@@ -22,26 +18,30 @@ struct InCluster {
 
   DEVICE void open(int count) {
     if (device::blocks() == 1) return;
-    mailbox.open();
-    if (device::block() == 0 && device::thread() == 0) mailbox.expect(count * sizeof(int32_t));
+    mbarrier.init_in_cluster();
+    if (device::block() == 0 && device::thread() == 0)
+      mbarrier.arrive_expect_tx(count * sizeof(int32_t));
   }
 
   DEVICE void send(int position, int32_t id) {
     if (device::blocks() == 1) {
       ids[position] = id;
     } else {
-      mailbox.send(0, &ids[position], id);
+      mbarrier.store_remote(0, &ids[position], id);
     }
   }
 
   DEVICE void await() {
     device::barrier();
-    if (device::blocks() > 1) mailbox.await();
+    if (device::blocks() > 1) mbarrier.wait(0);
   }
 };
 
 }  // namespace
 
-void launch(const MoeRouteArgs& args, Context& context) { launch_route<InCluster>(args, context); }
+bool launch_tuned(const MoeRouteArgs& args, Context& context) {
+  const int max_blocks = device::traits(context).has_clusters() ? kMaxCluster : 1;
+  return try_route<InCluster>(args, max_blocks, context);
+}
 
 }  // namespace llm_kernels

@@ -1,10 +1,12 @@
-#include "portable/lora_tiles.h"
-#include "tensor_core.h"
+#include "kernels/lora_strides.h"
+#include "portable/lora_tuned.h"
+#include "ptx/load.h"
+#include "ptx/mma.h"
 
 namespace llm_kernels {
 namespace {
 
-// A taller tile reads the weights less often, but spreads less evenly over the cores. On an H200,
+// A taller tile reads the weights less often, but spreads less evenly over the SMs. On an H200,
 // 128 rows are 3 to 25% slower than 64 where weights are light and the rows lie in segments.
 constexpr int kMaxTileRows = 128, kMaxLightTileRows = 64;
 
@@ -16,10 +18,10 @@ constexpr int kChunk = 32;  // ranks, that a 16-byte access by each lane covers
 
 // On an H200 the portable kernel is 0.4 to 0.8 us ahead up to here, and over 1 us behind at twice
 // this.
-constexpr int kUntiledProductsPerCore = 16384;
+constexpr int kUntiledProductsPerSm = 16384;
 
 // Two of the tallest tiles. With more, accesses of whole cache lines gain on an H200.
-constexpr int kOneWaveOutputsPerCore = 2 * kMaxTileRows * 256;
+constexpr int kOneWaveOutputsPerSm = 2 * kMaxTileRows * 256;
 
 // Whether registers hold the weights of all ranks, or load them in turn, or do that an element at a
 // time.
@@ -51,8 +53,10 @@ DEVICE Pack<T, 8> rounded(const Pack<From, 8>& pack) {
 // bytes, and move straight between global memory and registers. Only the low-rank rows, which all
 // warps need, pass through shared memory. Registers hold kChunks chunks of the weights. Copying the
 // whole tile into shared memory first is 1 to 10% slower.
-template <class T, int kWarps, int kGroups, int kChunks, int kAhead, Operands kOperands>
+template <class T, class Config, Operands kOperands>
 struct TileExpand : Kernel {
+  static constexpr int kWarps = Config::kWarps, kGroups = Config::kGroups;
+  static constexpr int kChunks = Config::kChunks, kAhead = Config::kAhead;
   static constexpr bool kHeld = kOperands == Operands::held;
   static constexpr bool kAligned = kOperands != Operands::unaligned, kLines = kGroups == 2;
   // Chunks of 16 low-rank rows that a warp loads at once.
@@ -104,13 +108,13 @@ struct TileExpand : Kernel {
       Pack<LowRank, 8> loaded[kBatch][2];
 #pragma unroll
       for (int i = 0; i < 2 * kBatch; ++i) {
-        const int job = first_job + i / 2 * kWarps;
+        const int b = i / 2, half = i % 2, job = first_job + b * kWarps;
         const int step = kHeld ? unsigned(job) / kChunks : chunks.divide(job).whole;
         const int rank = (job - step * chunk_count()) * kChunk + fragment_part() * 8;
-        const int row = tile.row(least(step * 16 + i % 2 * 8 + fragment_row(), tile.size - 1));
+        const int row = tile.row(min(step * 16 + half * 8 + fragment_row(), tile.size - 1));
         const LowRank* first = static_cast<const LowRank*>(slice.low_rank.data) + rank;
-        loaded[i / 2][i % 2] = load_eight<kAligned>(nth_row(first, row, slice.low_rank.stride),
-                                                    i < 2 || job < jobs ? slice.rank - rank : 0);
+        loaded[b][half] = load_eight<kAligned>(nth_row(first, row, slice.low_rank.stride),
+                                               b == 0 || job < jobs ? slice.rank - rank : 0);
       }
       if constexpr (kBatch > 1) device::keep_load_order();
       // Rounding only those that exist has the next loads wait for the weights, which costs 4%.
@@ -140,8 +144,9 @@ struct TileExpand : Kernel {
       const Fragment left = staged[c][half][lane()];
 #pragma unroll
       for (int j = 0; j < 4 * kGroups; ++j) {
-        const uint32_t* right = weights[j / 4][c][j % 4].words + 2 * half;
-        multiply_add<T>(sums[j / 4][j % 4], left.words, right[0], right[1]);
+        const int group = j / 4, n = j % 4;
+        const uint32_t* right = weights[group][c][n].words + 2 * half;
+        multiply_add<T>(sums[group][n], left.words, right[0], right[1]);
       }
     }
   }
@@ -154,7 +159,8 @@ struct TileExpand : Kernel {
       const bool odd = fragment_row() % 2;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        uint32_t &first = packs[i / 4][0].words[i % 4], &second = packs[i / 4][1].words[i % 4];
+        const int half = i / 4, word = i % 4;
+        uint32_t &first = packs[half][0].words[word], &second = packs[half][1].words[word];
         const uint32_t received = device::shuffle_xor(odd ? first : second, 4);
         first = odd ? received : first;
         second = odd ? second : received;
@@ -217,13 +223,16 @@ struct TileExpand : Kernel {
 #pragma unroll
       for (Step& packs : old) {
         float sums[kGroups][4][4];
-        const auto sum = [&](int half, int g, int c) -> float& {
-          return sums[g][c / 2][2 * half + c % 2];
+        // Of the lane's 8 columns in the step's upper or lower 8 rows. A fragment holds two.
+        const auto sum = [&](int half, int group, int column) -> float& {
+          return sums[group][column / 2][2 * half + column % 2];
         };
         trade(packs);
 #pragma unroll
-        for (int i = 0; i < 16 * kGroups; ++i)
-          sum(i / 8 % 2, i / 16, i % 8) = packs[i / 8 % 2][i / 16][i % 8];
+        for (int i = 0; i < 16 * kGroups; ++i) {
+          const int group = i / 16, half = i / 8 % 2, column = i % 8;
+          sum(half, group, column) = packs[half][group][column];
+        }
         load(packs, row + 16 * kAhead);
 
         if constexpr (kHeld) {
@@ -239,13 +248,12 @@ struct TileExpand : Kernel {
           }
         }
 
-        Step results;
+        Step results;  // the epilogue
 #pragma unroll
         for (int i = 0; i < 2 * kGroups; ++i) {
-          float values[8];
-#pragma unroll
-          for (int c = 0; c < 8; ++c) values[c] = sum(i % 2, i / 2, c);
-          results[i % 2][i / 2] = Pack<T, 8>::round(values);
+          const int group = i / 2, half = i % 2;
+          results[half][group] =
+              Pack<T, 8>::of([&](int column) { return sum(half, group, column); });
         }
         trade(results);
         each(results, row, [](const Pack<T, 8>& pack, T* to, bool exists) {
@@ -258,10 +266,27 @@ struct TileExpand : Kernel {
   }
 };
 
-template <int kWarps, int kGroups, int kChunks, int kAhead, Operands kOperands = Operands::held>
-void launch_tiles(const ExpandArgs& args, Pairing pairing, Context& context) {
+struct Rank32 {
+  static constexpr int kWarps = 8, kGroups = 1, kChunks = 1, kAhead = 2;
+};
+struct Rank32Streaming {
+  static constexpr int kWarps = 4, kGroups = 2, kChunks = 1, kAhead = 2;
+};
+struct Rank64 {
+  static constexpr int kWarps = 8, kGroups = 1, kChunks = 2, kAhead = 4;
+};
+struct Rank64Streaming {
+  static constexpr int kWarps = 4, kGroups = 2, kChunks = 2, kAhead = 2;
+};
+struct Rank128 {
+  static constexpr int kWarps = 8, kGroups = 1, kChunks = 4, kAhead = 2;
+};
+
+template <class Config, Operands kOperands = Operands::held>
+void launch_config(const ExpandArgs& args, Pairing pairing, Context& context) {
+  constexpr int kChunks = Config::kChunks;
   with_half_type(args.type, [&](auto element) {
-    using Chosen = TileExpand<decltype(element), kWarps, kGroups, kChunks, kAhead, kOperands>;
+    using Chosen = TileExpand<decltype(element), Config, kOperands>;
     const Pieces pieces(
         args, [](const LoraSlice& slice) { return ceil_div(slice.width, Chosen::kColumns); });
     const Divisor chunks(Chosen::kHeld ? kChunks : ceil_div(top_rank(args), kChunk));
@@ -269,9 +294,8 @@ void launch_tiles(const ExpandArgs& args, Pairing pairing, Context& context) {
       return rows / 16 * chunks.value() * sizeof(typename Chosen::Staged);
     };
     const bool light = args.rows.segmented && (kChunks == 1 || Chosen::kLines);
-    const double wave =
-        one_wave(args.rows) * Chosen::kResidentBlocks * device::traits(context).cores;
-    // The heaviest weights repay two steps even where that leaves cores idle.
+    const double wave = one_wave(args.rows) * Chosen::kResidentBlocks * sm_count(context);
+    // The heaviest weights repay two steps even where that leaves SMs idle.
     int rows = kChunks == 4 && 2 * args.rows.tokens > kFewTokens ? 32 : 16;
     while (rows < (light ? kMaxLightTileRows : kMaxTileRows) && staged_bytes(2 * rows) <= 32768 &&
            likely_tiles(args.rows, rows) * pieces.total() > wave) {
@@ -287,33 +311,34 @@ void launch_tiles(const ExpandArgs& args, Pairing pairing, Context& context) {
 
 }  // namespace
 
-void launch_best(const ExpandArgs& args, Pairing pairing, Context& context) {
-  int64_t weights = 0, columns = 0;
+bool suits_tiles(const ExpandArgs& args, const Context& context) {
+  int64_t weights = 0;
   const bool wide_output = all_slices(args, [&](const LoraSlice& slice) {
     weights += slice.width * slice.rank;
-    columns += slice.width;
     return wide_rows(args.type, slice.full, slice.width);
   });
-  const bool few =
-      double(weights) * args.rows.tokens <= kUntiledProductsPerCore * device::traits(context).cores;
-  if (few || args.type == Float::f32 || !wide_output || !short_strides(args) ||
-      !can_tile(args.rows)) {
-    return launch_portable(args, pairing, context);
-  }
-  if (!wide_operands(args)) {
-    return launch_tiles<8, 1, 1, 2, Operands::unaligned>(args, pairing, context);
-  }
-  const int rank = top_rank(args);
-  if (rank > 4 * kChunk) return launch_tiles<8, 1, 4, 2, Operands::in_turn>(args, pairing, context);
-  if (rank > 2 * kChunk) return launch_tiles<8, 1, 4, 2>(args, pairing, context);
-  if (rank > kChunk) {
-    const bool streams = double(columns) * args.rows.tokens >
-                         double(kOneWaveOutputsPerCore) * device::traits(context).cores;
-    if (streams) return launch_tiles<4, 2, 2, 2>(args, pairing, context);
-    return launch_tiles<8, 1, 2, 4>(args, pairing, context);
-  }
-  if (args.rows.tokens <= kFewTokens) return launch_tiles<8, 1, 1, 2>(args, pairing, context);
-  launch_tiles<4, 2, 1, 2>(args, pairing, context);
+  return double(weights) * args.rows.tokens > kUntiledProductsPerSm * sm_count(context) &&
+         args.type != Float::f32 && wide_output && short_strides(args) && can_tile(args.rows);
 }
+
+void launch_tiles(const ExpandArgs& args, Pairing pairing, Context& context) {
+  if (!wide_operands(args))
+    return launch_config<Rank32, Operands::unaligned>(args, pairing, context);
+  const int rank = top_rank(args);
+  if (rank > 128) return launch_config<Rank128, Operands::in_turn>(args, pairing, context);
+  if (rank > 64) return launch_config<Rank128>(args, pairing, context);
+  if (rank > 32) {
+    const Pieces columns(args, [](const LoraSlice& slice) { return slice.width; });
+    const bool streams = double(columns.total()) * args.rows.tokens >
+                         double(kOneWaveOutputsPerSm) * sm_count(context);
+    if (streams) return launch_config<Rank64Streaming>(args, pairing, context);
+    return launch_config<Rank64>(args, pairing, context);
+  }
+  if (args.rows.tokens <= kFewTokens) return launch_config<Rank32>(args, pairing, context);
+  launch_config<Rank32Streaming>(args, pairing, context);
+}
+
+bool launch_tuned(const ExpandArgs& args, Context& context) { return try_tiles(args, context); }
+bool launch_tuned(const AddLoraArgs& args, Context& context) { return try_tiles(args, context); }
 
 }  // namespace llm_kernels

@@ -1,0 +1,35 @@
+// Loads from global memory that C++ cannot spell, from sm_80 on.
+#pragma once
+
+#include "portable/pack.h"
+
+namespace llm_kernels {
+
+// Eight elements that are read once: they bypass L1, and bring their whole line into L2.
+template <class T>
+DEVICE Pack<T, 8> load_once(const T* from) {
+  Pack<T, 8> pack;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3])
+               : "l"(__cvta_generic_to_global(from))
+               : "memory");
+  return pack;
+}
+
+// Starts to copy 16 bytes into shared memory, or else zeros.
+template <class T>
+DEVICE void cp_async(Pack<T, 8>* to, const T* from, bool present) {
+  const uint32_t address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address),
+               "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPendingGroups>
+DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPendingGroups) : "memory");
+}
+
+}  // namespace llm_kernels

@@ -1,0 +1,30 @@
+// mma.sync: a warp's matrix product, from sm_80 on.
+#pragma once
+
+#include "portable/pack.h"
+
+namespace llm_kernels {
+
+// In a fragment, lane l holds parts of row (or, for the right operand, column) l / 4.
+DEVICE int fragment_row() { return lane() / 4; }
+DEVICE int fragment_part() { return lane() % 4; }
+
+// sums[16 x 8] += left[16 x 16] * right[16 x 8]. A lane's sums are columns 2 * fragment_part() and
+// the next, of its row and then of the row 8 below.
+template <class T>
+DEVICE void multiply_add(float (&sums)[4], const uint32_t (&left)[4], uint32_t right_low,
+                         uint32_t right_high) {
+#define LLM_KERNELS_MMA(type)                                                \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high))
+  if constexpr (std::is_same_v<T, F16>) {
+    LLM_KERNELS_MMA("f16");
+  } else {
+    LLM_KERNELS_MMA("bf16");
+  }
+#undef LLM_KERNELS_MMA
+}
+
+}  // namespace llm_kernels
