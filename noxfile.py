@@ -77,7 +77,8 @@ def sanitize_cpu(session: nox.Session) -> None:
 def test_cuda(session: nox.Session) -> None:
     """Run the conformance suite on an NVIDIA GPU. `-- --wheels DIR` tests built wheels."""
     environment, arguments = _with_cuda_backend(session, "test")
-    _pytest(environment, "cuda", ["-m", "not model", *arguments])
+    paths, nvcc = (*BACKEND_TESTS, "tests/cuda"), str(cuda.find_nvcc() or "nvcc")
+    _pytest(environment, "cuda", ["-m", "not model", *arguments], paths, CUDACXX=nvcc)
     if not arguments:
         # Once more on the paths that older GPUs take.
         _pytest(environment, "cuda", SECOND_PASS, LLM_KERNELS_CUDA_ARCH="80")
@@ -244,8 +245,9 @@ def build(session: nox.Session) -> None:
 def build_cuda(session: nox.Session) -> None:
     """Write the wheels of kernels[cuda] into dist/, and test them as on a host with no GPU."""
     environment = managed(session, "build", "test")
-    backend = cuda.build(environment, cuda.find_nvcc() or cuda.fetch_nvcc(environment))
-    _publish_and_test(environment, "cuda", backend, "test_cuda.py")
+    nvcc = cuda.find_nvcc() or cuda.fetch_nvcc(environment)
+    backend = cuda.build(environment, nvcc)
+    _publish_and_test(environment, "cuda", backend, "test_cuda.py", CUDACXX=str(nvcc))
 
 
 @nox.session(name="build-rocm")

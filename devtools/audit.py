@@ -19,7 +19,7 @@ from pathlib import Path
 
 from . import elf
 
-_MOST_CUDA_BYTES = 25_000_000
+_MAX_CUDA_BYTES = 40_000_000
 _CMAKE = Path(__file__).resolve().parents[1] / "common" / "cmake" / "LlmKernels.cmake"
 _STABLE_HEADERS = ("stable/c/shim.h", "inductor/aoti_torch/generated/c_shim_aten.h")
 # It is in shim_xpu.h, which cannot be included with a target version.
@@ -50,11 +50,18 @@ def audit(wheel: Path) -> tuple[str, list[str]]:
             faults.append("is not tagged py3-none")
         if package == "kernels_cuda":
             asked = json.loads(archive.read(f"{package}/build.json"))["architectures"].split()
-            targets = elf.cuda_targets(library)
-            everywhere = set.intersection(*targets) if targets else set()
-            faults += _cuda_faults(wheel, set(asked), everywhere)
-            summary += f", code for {' '.join(sorted(everywhere, key=lambda t: (len(t), t)))}"
+            built = cuda_code(library)
+            faults += _cuda_faults(wheel, set(asked), built)
+            summary += f", code for {' '.join(sorted(built, key=lambda t: (len(t), t)))}"
     return summary, faults
+
+
+def cuda_code(library: Path) -> set[str]:
+    """What every source has code for. Those with sm_90a alone are extras, which add that name."""
+    targets = elf.cuda_targets(library)
+    general = [each for each in targets if each != {"sm_90a"}]
+    everywhere = set.intersection(*general) if general else set()
+    return everywhere | ({"sm_90a"} if len(general) < len(targets) else set())
 
 
 def _is_binary(archive: zipfile.ZipFile, name: str) -> bool:
@@ -90,8 +97,8 @@ def _cuda_faults(wheel: Path, asked: set[str], built: set[str]) -> Iterator[str]
     yield from _fault("lacks machine code for", asked - built)
     newest = max(int(name.removeprefix("sm_")) for name in asked)
     yield from _fault("lacks PTX for later GPUs", {f"compute_{newest}"} - built)
-    if wheel.stat().st_size >= _MOST_CUDA_BYTES:
-        yield f"is not under {_MOST_CUDA_BYTES / 1e6:.0f} MB"
+    if wheel.stat().st_size >= _MAX_CUDA_BYTES:
+        yield f"is not under {_MAX_CUDA_BYTES / 1e6:.0f} MB"
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from typing import Literal
 
 _FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
 _FATBIN_KINDS = {1: "compute", 2: "sm"}  # PTX and machine code
+_ARCH_SPECIFIC = 1 << 20  # the flag of code for one architecture alone, such as sm_90a
 
 
 def needed(library: Path) -> set[str]:
@@ -41,8 +42,9 @@ def cuda_targets(library: Path) -> list[set[str]]:
         at, end = at + header, at + header + body
         targets = set()
         while at < end:
-            kind, header, body, architecture = struct.unpack_from("<H2xIQ12xI", data, at)
-            targets.add(f"{_FATBIN_KINDS.get(kind, 'other')}_{architecture}")
+            kind, header, body, architecture, flags = struct.unpack_from("<H2xIQ12xI8xQ", data, at)
+            suffix = "a" if architecture == 90 and flags & _ARCH_SPECIFIC else ""
+            targets.add(f"{_FATBIN_KINDS.get(kind, 'other')}_{architecture}{suffix}")
             at += header + body
         found.append(targets)
         at = data.find(_FATBIN_MAGIC, end)

@@ -1,14 +1,16 @@
 """The CUDA wheel's code, its size, and the drivers that it takes. `nox -s build-cuda` runs this."""
 
 import json
+import re
 import subprocess
 import zipfile
 
 import pytest
 
 import kernels_cuda
-from devtools.audit import audit
+from devtools.audit import audit, cuda_code
 from kernels_common import native
+from tests.cuda import program
 
 from . import host
 
@@ -44,7 +46,42 @@ def test_the_audit_finds_missing_ptx(tmp_path):
 
 
 def test_the_audit_finds_a_large_wheel(tmp_path):
-    assert faults_with(tmp_path, "padding", bytes(25_000_000)) == ["is not under 25 MB"]
+    assert faults_with(tmp_path, "padding", bytes(40_000_000)) == ["is not under 40 MB"]
+
+
+@pytest.fixture(scope="module")
+def gemm(tmp_path_factory):
+    """The folder of the program in tests/cuda."""
+    return program.build(tmp_path_factory.mktemp("gemm"))
+
+
+def test_the_audit_excuses_only_sources_with_sm_90a_alone(gemm):
+    # Two sources have sm_80 and sm_90, main.cu has sm_80, and gemm_sm90.cu has sm_90a.
+    assert cuda_code(gemm / "with_sm90") == {"sm_80", "compute_80", "sm_90a"}
+    assert cuda_code(gemm / "without_sm90") == {"sm_80", "compute_80"}
+    assert cuda_code(gemm / "gemm_sm90.o") == {"sm_90a"}
+
+
+def test_the_sm90_headers_give_their_instructions(gemm):
+    ptx = (gemm / "gemm_sm90.ptx").read_text()
+    products = re.findall(r"wgmma\.mma_async\S+m64n(\d+)k\d+\.f32\.(\w+)\S+ \{.*?\}, (.)", ptx)
+    assert {int(n) for n, _, _ in products} == {8, 16, 32, 64, 96, 128, 192, 256}
+    forms = {(element, "registers" if a == "{" else "shared") for _, element, a in products}
+    assert forms == {(e, a) for e in ("f16", "bf16", "e4m3") for a in ("registers", "shared")}
+    copies = (
+        "tensor.{}d.shared::cluster.global",
+        "tensor.{}d.global.shared",
+        "prefetch.tensor.{}d",
+    )
+    wanted = [f"cp.async.bulk.{copy.format(rank)}" for copy in copies for rank in (2, 3, 4, 5)]
+    wanted += ["mbarrier.arrive.shared::cluster", "setmaxnreg", ".shared .align 1024"]
+    assert [text for text in wanted if text not in ptx] == []
+
+
+def test_the_pipeline_keeps_its_sums_in_registers_and_its_products_in_flight(gemm):
+    log = (gemm / "gemm_sm90.log").read_text()
+    assert re.findall(r"(\d+) bytes stack frame", log) == ["0"] * len(program.CONFIGS)
+    assert not re.search(r"serialized|injected|ignored", log), log
 
 
 # The probe must not call cuInit, which would spoil a fork.
