@@ -1,7 +1,6 @@
 // Runs the configuration that its argument names, and prints a verdict.
 #include <cuda_runtime.h>
 
-#include <algorithm>
 #include <cstdio>
 #include <future>
 #include <random>
@@ -10,6 +9,7 @@
 #include <vector>
 
 #include "gemm.h"
+#include "runtime.h"
 
 namespace llm_kernels {
 namespace {
@@ -19,9 +19,10 @@ void check(cudaError_t status) {
 }
 
 template <class T>
-T* allocate(size_t count) {
+T* to_device(const T* from, size_t count) {
   T* data;
-  check(cudaMallocManaged(&data, count * sizeof(T)));
+  check(cudaMalloc(&data, count * sizeof(T)));
+  check(cudaMemcpy(data, from, count * sizeof(T), cudaMemcpyHostToDevice));
   return data;
 }
 
@@ -41,13 +42,13 @@ struct Operand {
                                        {0, 0x38, 0x40, 0x44, 0x48}};
     const int bytes = element == Element::e4m3 ? 1 : 2, stride = (columns / 16 + 2) * 16;
     values.resize((rows + 16) * stride);
-    auto* data = allocate<uint8_t>(values.size() * bytes);
-    matrix = {data, stride};
+    std::vector<uint8_t> codes;
     for (int& value : values) {
       value = int(random() % 9) - 4;
       const int code = kCodes[int(element)][std::abs(value)] | (value < 0) << (8 * bytes - 1);
-      for (int i = 0; i < bytes; ++i) *data++ = code >> 8 * i;
+      for (int i = 0; i < bytes; ++i) codes.push_back(code >> 8 * i);
     }
+    matrix = {to_device(codes.data(), codes.size()), stride};
   }
 
   int at(int row, int column) const { return values[row * matrix.stride + column]; }
@@ -65,20 +66,24 @@ std::string verdict(int number) {
   const Operand b(config.element, config.b_mn_major ? k : n, config.b_mn_major ? n : k, random);
   constexpr float kUntouched = 0.5;
   const int outputs = (rows + 128) * stride;
-  float* out = allocate<float>(outputs);
-  std::fill_n(out, outputs, kUntouched);
-  Report* report = allocate<Report>(1);
-  *report = {};
+  std::vector<float> out(outputs, kUntouched);
+  Report report{};
+  const GemmArgs args{number,   {to_device(out.data(), outputs), stride},
+                      a.matrix, b.matrix,
+                      m,        n,
+                      k,        to_device(&report, 1)};
 
-  // An engine may launch from a thread that has made no CUDA call yet.
-  const bool accepted =
-      std::async(std::launch::async, [&] {
-        NoScratch context;
-        return launch_tuned({number, {out, stride}, a.matrix, b.matrix, m, n, k, report}, context);
-      }).get();
+  // Once the device is known, an engine may launch from a thread that has made no CUDA call yet.
+  NoScratch context;
+  device::traits(context);
   check(cudaDeviceSynchronize());
-  if (report->misaligned) return "shared memory is not aligned to 1,024";
-  if (report->timeouts) return std::to_string(report->timeouts) + " waits timed out";
+  const auto launch = [&] { return launch_tuned(args, context); };
+  const bool accepted = std::async(std::launch::async, launch).get();
+  check(cudaDeviceSynchronize());
+  check(cudaMemcpy(out.data(), args.out.data, outputs * sizeof(float), cudaMemcpyDeviceToHost));
+  check(cudaMemcpy(&report, args.report, sizeof(Report), cudaMemcpyDeviceToHost));
+  if (report.misaligned) return "shared memory is not aligned to 1,024";
+  if (report.timeouts) return std::to_string(report.timeouts) + " waits timed out";
 
   int wrong = 0;
   for (int i = 0; i < outputs; ++i) {
@@ -95,7 +100,7 @@ std::string verdict(int number) {
     }
   }
   if (wrong) return std::to_string(wrong) + " wrong, of " + std::to_string(rows * n);
-  return accepted ? "right on sm" + std::to_string(report->arch) : "declined";
+  return accepted ? "right on sm" + std::to_string(report.arch) : "declined";
 }
 
 }  // namespace

@@ -1,5 +1,4 @@
-// A kernel, and the block that runs it. "SM" also stands for AMD's compute unit and Intel's Xe
-// core.
+// A kernel, and the block that runs it. "SM" also stands for an AMD CU and an Intel Xe core.
 //
 // A kernel is a copyable struct with kThreads (the most a block may have), a Shared type and
 // operator()(Shared&). Blocks have a multiple of kAnyWarp threads. A kernel assumes no warp width,
