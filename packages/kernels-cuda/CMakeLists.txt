@@ -25,13 +25,13 @@ list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^([0-9]+).*" "sm_\\1" OUTPUT_VA
 file(GLOB sm90 CONFIGURE_DEPENDS csrc/sm90/*.cu)
 if(sm90 AND sm_90 IN_LIST names)
   add_library(kernels_sm90 OBJECT ${sm90})
-  foreach(property INCLUDE_DIRECTORIES COMPILE_OPTIONS CUDA_STANDARD CUDA_RUNTIME_LIBRARY
+  foreach(property INCLUDE_DIRECTORIES COMPILE_OPTIONS CUDA_RUNTIME_LIBRARY
                    CUDA_VISIBILITY_PRESET POSITION_INDEPENDENT_CODE)
     get_target_property(value kernels_cuda ${property})
     set_target_properties(kernels_sm90 PROPERTIES ${property} "${value}")
   endforeach()
   set_target_properties(kernels_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
-  target_compile_options(kernels_sm90 PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  target_compile_options(kernels_sm90 PRIVATE -std=c++17 -gencode=arch=compute_90a,code=sm_90a)
   target_sources(kernels_cuda PRIVATE $<TARGET_OBJECTS:kernels_sm90>)
 endif()
 
