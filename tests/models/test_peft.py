@@ -125,6 +125,15 @@ def test_no_change_leaves_stale_weights(twins, folder, change):
     assert (logits(twins[0], adapter_names=NAMES) - before).abs().max() > 1e-3
 
 
+def test_a_matrix_that_two_layers_share_leaves_no_stale_copy(twins):
+    for model in twins:
+        attention = model.get_base_model().model.layers[0].self_attn
+        attention.v_proj.lora_A["all"].weight = attention.q_proj.lora_A["all"].weight
+        logits(model, adapter_names=NAMES)
+        write_in_place(model, None)
+    assert compare(*twins) == 8 * LAYERS
+
+
 def test_an_adapter_added_later_is_served_and_reported(device, folder):
     ours, stock = (
         tiny.add_adapter(tiny.base_model(device), "first", target_modules=["down_proj"])
@@ -215,7 +224,8 @@ def test_stacked_adapters_can_be_saved_copied_and_trained(device, twins, tmp_pat
     ours, stock = twins
     ours.save_pretrained(tmp_path)
     loaded = PeftModel.from_pretrained(tiny.base_model(device), tmp_path / "odd", "odd")
-    assert compare(copy.deepcopy(ours), loaded, ["odd"] * 5) == 4 * LAYERS
+    accelerate(twin := copy.deepcopy(ours))
+    assert compare(twin, loaded, ["odd"] * 5) == 4 * LAYERS
     for model in twins:
         model(**prompts(device), adapter_names=NAMES).logits.square().mean().backward()
         torch.optim.SGD(model.parameters(), lr=1).step()
@@ -225,10 +235,11 @@ def test_stacked_adapters_can_be_saved_copied_and_trained(device, twins, tmp_pat
 def test_undo(twins):
     ours, stock = twins
     accelerate(ours).undo()
+    assert [*map(list, map(vars, ours.modules()))] == [*map(list, map(vars, stock.modules()))]
     with OurCalls() as calls:
         assert torch.equal(logits(ours, adapter_names=NAMES), logits(stock, adapter_names=NAMES))
     assert not calls
-    assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in ours.parameters())
+    assert all(weight.untyped_storage().resizable() for weight in ours.parameters())
 
 
 @pytest.mark.compile

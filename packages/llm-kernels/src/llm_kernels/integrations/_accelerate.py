@@ -2,11 +2,11 @@
 
 import sys
 from collections import Counter
-from functools import partial
 
 from torch import nn
 
-from ._modules import Replacement, choose, replacement_of
+from ._modules import Replacement, choose, forward_for, obstacle_of, replacement_of
+from ._patches import patch, unpatch
 
 
 class Acceleration:
@@ -27,13 +27,14 @@ class Acceleration:
 
     def undo(self) -> None:
         """Gives the model its own code back."""
-        for module in self._model.modules():
-            if replacement_of(module):
-                del module.forward
         if _has_peft():
             from . import _peft
 
             _peft.uninstall(self._model)
+        for module in self._model.modules():
+            if replacement_of(module):
+                del module.forward
+            unpatch(module)
 
     def __repr__(self) -> str:
         replaced, left = self._report()
@@ -48,7 +49,10 @@ class Acceleration:
         replaced, left = {}, {}
         for name, module in self._model.named_modules():
             if replacement := replacement_of(module):
-                replaced[name] = replacement.what
+                if obstacle := obstacle_of(module):
+                    left[name] = obstacle
+                else:
+                    replaced[name] = replacement.what
             elif choice := choose(module):
                 left[name] = choice if isinstance(choice, str) else "it is not accelerated"
         if _has_peft():
@@ -68,7 +72,8 @@ def accelerate(model: nn.Module) -> Acceleration:
     """Runs this model's norms, rotary, activations and mixed-adapter batches on our ops.
 
     No other model changes. Calls in grad mode, under autocast or under `torch.compile` still run
-    the model's own code. A second call does no harm.
+    the model's own code, and so does whatever a hook must see. A copy or a pickle of the model is
+    not accelerated. A second call does no harm.
 
     Args:
         model: A Llama, Mistral, Qwen2 or Qwen3 model of transformers, or a `PeftModel` around one.
@@ -78,10 +83,10 @@ def accelerate(model: nn.Module) -> Acceleration:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
     for module in model.modules():
-        if isinstance(choice := choose(module), Replacement):
-            # Unlike a closure, a partial follows its module through deepcopy and pickle.
-            module.forward = partial(choice.forward, module)
+        if isinstance(choice := replacement_of(module) or choose(module), Replacement):
+            patch(module, "forward", forward_for(module, choice, parents.get(module)))
     if _has_peft():
         from . import _peft
 

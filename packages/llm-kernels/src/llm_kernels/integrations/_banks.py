@@ -1,6 +1,6 @@
 """Stacks the adapters of a group of PEFT's LoRA layers, as `add_lora` takes them.
 
-A stack is no copy: PEFT's parameters become views of it. So it sees every write, even one through
+A stack is no copy: PEFT's parameters move into its memory. So it sees every write, even one through
 `.data` as in PEFT's hot-swapping, and a parameter that was replaced or moved shows by its address.
 """
 
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from kernels_common._ops.lora import MAX_RANK
 
-from ._projections import is_plain
+from ._hooks import is_hooked
+from ._projections import is_linear
 
 
 class Bank(NamedTuple):
@@ -36,7 +37,7 @@ class Pair(NamedTuple):
 
 
 def pairs_of(layer: Any, position: int) -> tuple[list[Pair], dict[str, str]]:
-    """The adapters of a LoRA layer that can be stacked, and by name why the others cannot."""
+    """The adapters of a LoRA layer that can be stacked, and by name why any is not served."""
     pairs, refused = [], {}
     # This runs for each call of the model, and Module.__getattr__ would triple its time.
     ups, dropouts = layer.lora_B._modules, layer.lora_dropout._modules
@@ -47,8 +48,8 @@ def pairs_of(layer: Any, position: int) -> tuple[list[Pair], dict[str, str]]:
             refused[name] = "it uses DoRA"
         elif name in variants:
             refused[name] = f"it uses {type(variants[name]).__name__}"
-        elif not (is_plain(down) and is_plain(up)):
-            refused[name] = "its matrices are hooked, or no plain linear layers"
+        elif not (is_linear(down) and is_linear(up)):
+            refused[name] = "its matrices are no plain linear layers"
         elif up._parameters["bias"] is not None:
             refused[name] = "it has a bias"
         elif dropout.training and not isinstance(dropout, nn.Identity):
@@ -58,6 +59,9 @@ def pairs_of(layer: Any, position: int) -> tuple[list[Pair], dict[str, str]]:
         else:
             a, b = down._parameters["weight"], up._parameters["weight"]
             pairs.append(Pair(name, position, a, b, layer.scaling[name]))
+            # It stays stacked, or a passing hook would move the weights that a graph reads.
+            if is_hooked(down) or is_hooked(up) or is_hooked(dropout):
+                refused[name] = "its matrices or its dropout are hooked"
     return pairs, refused
 
 
@@ -66,24 +70,35 @@ class Banks:
 
     def __init__(self) -> None:
         self._banks: list[Bank] = []
+        self._tied = False  # a parameter of two layers can lie in only one of their stacks
+        self._pairs: Sequence[Pair] = ()
         self._stacked: list[tuple[object, ...]] = []
 
     def holding(self, pairs: Sequence[Pair], bases: Sequence[Any]) -> list[Bank]:
         # The old stacks are alive, so no other tensor can have one of their addresses.
-        if _identify(pairs) != self._stacked:
+        if self._tied or _identify(pairs) != self._stacked:
             alike = defaultdict(list)
             for pair in pairs:
                 alike[pair.a.shape[0], float(pair.scale), pair.a.dtype].append(pair)
             self._banks = [_stack(members, bases) for members in alike.values()]
-            self._stacked = _identify(pairs)
+            self._pairs, self._stacked = pairs, _identify(pairs)
+            self._tied = len({id(w) for pair in pairs for w in (pair.a, pair.b)}) < 2 * len(pairs)
         return self._banks
+
+    def release(self) -> None:
+        """Gives the parameters that still lie in the stacks memory of their own again."""
+        for pair, (_, _, *addresses, _) in zip(self._pairs, self._stacked, strict=True):
+            for parameter in (pair.a, pair.b):
+                if parameter.data_ptr() in addresses:
+                    with torch.inference_mode(parameter.is_inference()):
+                        parameter.data = parameter.detach().clone()
 
 
 def _identify(pairs: Sequence[Pair]) -> list[tuple[object, ...]]:
     return [(name, layer, a.data_ptr(), b.data_ptr(), scale) for name, layer, a, b, scale in pairs]
 
 
-@torch.inference_mode(False)  # or the parameters could never be trained again
+@torch.inference_mode(False)
 def _stack(pairs: Sequence[Pair], bases: Sequence[Any]) -> Bank:
     slots = {name: slot for slot, name in enumerate(dict.fromkeys(pair.adapter for pair in pairs))}
     first = pairs[0].a.detach()
@@ -92,13 +107,20 @@ def _stack(pairs: Sequence[Pair], bases: Sequence[Any]) -> Bank:
     b = [first.new_zeros(len(slots), base.weight.shape[0], rank) for base in bases]
     for pair in pairs:
         for stack, parameter in ((a[pair.layer], pair.a), (b[pair.layer], pair.b)):
-            parameter.data = stack[slots[pair.adapter]].copy_(parameter.detach())
+            move(parameter, stack[slots[pair.adapter]].copy_(parameter.detach()))
     return Bank(slots, a, b, float(pairs[0].scale))
 
 
-@torch.inference_mode(False)
-def unstack(layer: Any) -> None:
-    """Gives each adapter of a LoRA layer memory of its own again."""
-    for parameter in (*layer.lora_A.parameters(), *layer.lora_B.parameters()):
-        if parameter.untyped_storage().nbytes() > parameter.nbytes:
-            parameter.data = parameter.detach().clone()
+def move(parameter: Tensor, view: Tensor) -> None:
+    """Gives a parameter the memory of a contiguous view, under a storage that covers nothing else.
+
+    torch.save and pickle write a tensor's whole storage, and safetensors refuses a part of one.
+    A slice of a storage shares its memory and keeps it alive.
+    """
+    if view.is_meta:
+        return
+    start = int(view.storage_offset()) * view.element_size()
+    storage = view.untyped_storage()[start : start + view.nbytes]
+    # In the other mode than it was made in, it could no longer be trained, or not even be used.
+    with torch.inference_mode(parameter.is_inference()):
+        parameter.data = view.new_empty(0).set_(storage, 0, view.shape, view.stride())

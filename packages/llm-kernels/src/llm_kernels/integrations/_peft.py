@@ -12,15 +12,18 @@ from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
+from peft.tuners.lora.model import _adapter_names_pre_forward_hook
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .._graphs import is_capturing
 from .._ops import add_lora
-from ._banks import Bank, Banks, Pair, pairs_of, unstack
+from ._banks import Bank, Banks, Pair, move, pairs_of
+from ._hooks import has_global_hooks, is_hooked, next_hook_id
 from ._modules import replacement_of
-from ._projections import SERVED, Group, Served, is_hooked, is_plain
+from ._patches import Patch, patch
+from ._projections import PLAN, Group, Plan, Served, is_plain
 
 _CONTEXT = "_enable_peft_forward_hooks"
 _BASE = "__base__"
@@ -37,7 +40,8 @@ class _Survey(NamedTuple):
 
 
 def _survey(owner: nn.Module, group: Group) -> _Survey:
-    bases, pairs, obstacle = [], [], None
+    bases, pairs = [], []
+    obstacle = "there is a global module hook" if has_global_hooks() else None
     refused: dict[str, str] = {}
     for position, name in enumerate(group):
         layer: Any = owner._modules[name]
@@ -66,10 +70,6 @@ def _walk(module: Any, found: list[Any]) -> list[Any]:
     return found
 
 
-def _pass_names(names: list[str], _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    return args, {**kwargs, "adapter_names": names}
-
-
 def _add_adapters(
     banks: Sequence[tuple[Bank, Tensor]], lengths: dict[Any, Tensor], out: Tensor, x: Tensor
 ) -> None:
@@ -86,7 +86,7 @@ def _add_adapters(
             out += change
 
 
-class _Context:
+class _Context(Patch):
     """Stands in for the context of one LoraModel."""
 
     def __init__(self, tuner: Any) -> None:
@@ -94,6 +94,18 @@ class _Context:
         self._banks: dict[tuple[nn.Module, Group], Banks] = {}
         self._recent: dict[Any, Tensor] = {}
         self._captured: dict[Any, Tensor] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only version 1.0.0 pickled this, with `Banks` and with parameters that view them."""
+        _Context.__init__(self, state["_tuner"])
+        for owner, _ in state["_banks"]:
+            for name, parameter in owner.named_parameters():
+                if ".lora_" in name and parameter.is_contiguous():
+                    move(parameter, parameter.detach())
+
+    def release(self) -> None:
+        for banks in self._banks.values():
+            banks.release()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tuner, names = self._tuner, kwargs.get("adapter_names")
@@ -103,24 +115,26 @@ class _Context:
             known = {_BASE}.union(*(m.r for m in modules if isinstance(m, lora.LoraLayer)))
             if known.issuperset(names):
                 beams = kwargs.get("num_beams") or 1
-                return self._serve(modules, [name for name in names for _ in range(beams)])
+                if beams > 1:
+                    names = [name for name in names for _ in range(beams)]
+                return self._serve(modules, names)
         # PEFT has nothing to do, an error to raise, or a feature that we lack.
         return getattr(type(tuner), _CONTEXT)(tuner, *args, **kwargs)
 
     @contextmanager
-    def _serve(self, modules: list[Any], names: list[str]) -> Iterator[None]:
+    def _serve(self, modules: list[Any], names: Sequence[str]) -> Iterator[None]:
         plans = self._plan(modules, names)
-        hook = partial(_pass_names, names)
+        hook = partial(_adapter_names_pre_forward_hook, adapter_names=names)
         with ExitStack() as stack:
             for module in modules:
                 if isinstance(module, lora.LoraLayer | AuxiliaryTrainingWrapper):
                     stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             for owner, served in plans.items():
-                owner.__dict__[SERVED] = served
-                stack.callback(owner.__dict__.pop, SERVED, None)
+                owner.__dict__[PLAN] = Plan(served, next_hook_id())
+                stack.callback(owner.__dict__.pop, PLAN, None)
             yield
 
-    def _plan(self, modules: list[Any], names: list[str]) -> dict[Any, dict[Group, Served]]:
+    def _plan(self, modules: list[Any], names: Sequence[str]) -> dict[Any, dict[Group, Served]]:
         plans: dict[Any, dict[Group, Served]] = {}
         indices: dict[Any, Tensor] = {}
         lengths: dict[Any, Tensor] = {}
@@ -160,7 +174,7 @@ class _Context:
 def install(model: nn.Module) -> None:
     for module in _walk(model, []):
         if isinstance(module, lora.LoraModel) and hasattr(type(module), _CONTEXT):
-            module.__dict__.setdefault(_CONTEXT, _Context(module))
+            patch(module, _CONTEXT, module.__dict__.get(_CONTEXT) or _Context(module))
 
 
 def _is_installed(module: nn.Module) -> bool:
@@ -169,10 +183,7 @@ def _is_installed(module: nn.Module) -> bool:
 
 def uninstall(model: nn.Module) -> None:
     for tuner in filter(_is_installed, _walk(model, [])):
-        del tuner.__dict__[_CONTEXT]
-        for layer in _walk(tuner, []):
-            if type(layer) is lora.Linear:
-                unstack(layer)
+        tuner.__dict__.pop(_CONTEXT).release()
 
 
 def report(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:

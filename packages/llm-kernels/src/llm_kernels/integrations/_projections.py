@@ -1,19 +1,23 @@
 """Runs the linear layers that share an input into one tensor, and adds a batch's adapters to it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from ._hooks import is_hooked, is_hooked_since, next_hook_id
+from ._patches import Patch
+
 Group = tuple[str, ...]
 
 QKV, OUTPUT = ("q_proj", "k_proj", "v_proj"), ("o_proj",)
 GATE_UP, DOWN = ("gate_proj", "up_proj"), ("down_proj",)
 
-# While a mixed-adapter batch runs, this attribute of a module maps its groups to their `Served`.
-SERVED = "_llm_kernels_served"
+# While a mixed-adapter batch runs, this attribute of a module holds its `Plan`.
+PLAN = "_llm_kernels_plan"
 
 
 class Served(NamedTuple):
@@ -24,32 +28,48 @@ class Served(NamedTuple):
     add_adapters: Callable[[Tensor, Tensor], None]  # to the rows of an output, given the input's
 
 
-def is_hooked(module: nn.Module) -> bool:
-    """Whether a call of the module runs more than its class's `forward`."""
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__
+@dataclass
+class Plan(Patch):
+    """The served groups of one attention or MLP."""
+
+    groups: dict[Group, Served]
+    hook_id: int  # the hooks before this one have been allowed for
+
+    def drop_hooked(self, owner: Any) -> None:
+        """A plan lasts for a whole `generate`, during which a callback may add hooks."""
+        for group in list(self.groups):
+            if any(is_hooked_since(self.hook_id, owner._modules[name]) for name in group):
+                del self.groups[group]
+        self.hook_id = next_hook_id()
+
+
+def is_linear(layer: Any) -> bool:
+    weight = layer._parameters.get("weight")
+    return type(layer) is nn.Linear and type(weight) in (nn.Parameter, Tensor)
 
 
 def is_plain(layer: Any) -> bool:
     """Whether a product with the layer's weight is as good as a call of it."""
-    return (
-        type(layer) is nn.Linear
-        and type(layer._parameters.get("weight")) in (nn.Parameter, Tensor)
-        and not is_hooked(layer)
-    )
+    return is_linear(layer) and not is_hooked(layer)
 
 
-def project(owner: nn.Module, group: Group, x: Tensor) -> tuple[Tensor, list[int]]:
-    """Returns the outputs of `owner`'s layers side by side in a new tensor, and their widths."""
-    batch = owner.__dict__.get(SERVED)
-    served = batch.get(group) if batch else None
+def project(owner: nn.Module, group: Group, x: Tensor) -> tuple[Tensor, list[int]] | None:
+    """The outputs of `owner`'s layers side by side in a new tensor, and their widths.
+
+    Returns None, having done nothing, if the layers must be called.
+    """
+    served = None
+    if plan := owner.__dict__.get(PLAN):
+        if plan.hook_id != next_hook_id():
+            plan.drop_hooked(owner)
+        served = plan.groups.get(group)
     layers: Sequence[Any]
     if served and served.sequences == x.shape[0]:
         layers = served.bases
     else:
         served, layers = None, [owner._modules[name] for name in group]
         if not all(map(is_plain, layers)):
-            outputs = [layer(x) for layer in layers]
-            return torch.cat(outputs, -1), [output.shape[-1] for output in outputs]
+            return None
 
     *leading, hidden = x.shape
     rows = x.contiguous().view(-1, hidden)
@@ -68,3 +88,9 @@ def project(owner: nn.Module, group: Group, x: Tensor) -> tuple[Tensor, list[int
     if served:
         served.add_adapters(out, rows)
     return out.view(*leading, out.shape[1]), widths
+
+
+def project_one(owner: Any, group: Group, x: Tensor) -> Any:
+    """The output of a group's only layer."""
+    fused = project(owner, group, x)
+    return fused[0] if fused else owner._modules[group[0]](x)
