@@ -104,7 +104,6 @@ DEVICE uint32_t round_to_bf16x2(float low, float high) {
 }
 
 constexpr bool kMayConvertFp8 = true;
-constexpr bool kMayCluster = false;
 
 // Only kernels launched where Traits::converts() holds may call this. The instruction does not
 // saturate, and fmin takes a NaN to the top.

@@ -112,7 +112,6 @@ DEVICE uint32_t round_to_bf16x2(float low, float high) {
 
 // No Intel GPU that this is built for has an fp8 conversion.
 constexpr bool kMayConvertFp8 = false;
-constexpr bool kMayCluster = false;
 uint32_t round_to_fp8x2(float low, float high);
 
 inline sycl::queue& queue_of(const Context& context) {
