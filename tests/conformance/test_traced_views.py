@@ -36,6 +36,12 @@ def unbound_query_and_key(x):
     return stacked
 
 
+def into_the_clone_of_a_plane(x):
+    stacked = torch.stack([x, x + 1])
+    rotate(key := stacked[1].clone(), None)
+    return stacked + key
+
+
 def into_another_dtype(x):
     codes = x.new_zeros(2, *x.shape, dtype=torch.uint8)
     K.scaled_fp8_quant(x, out=codes.view(torch.float8_e4m3fn)[1])
@@ -59,7 +65,7 @@ def column_major_scales(x):
 
 
 WRITERS = into_a_plane, into_the_later_rows, unbound_query_and_key, into_another_dtype
-WRITERS += into_columns_of_the_input, two_shrinks, column_major_scales
+WRITERS += into_the_clone_of_a_plane, into_columns_of_the_input, two_shrinks, column_major_scales
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

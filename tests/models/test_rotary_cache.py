@@ -131,7 +131,7 @@ def test_dtype_and_default_device():
     ("arguments", "message"),
     [
         ({"rotary_dim": 7}, "rotary_dim must be even, got 7"),
-        ({"rotary_dim": 96.0}, "rotary_dim must be a positive integer, got 96.0"),
+        ({"rotary_dim": 96.0}, "rotary_dim must be an integer, got float"),
         ({"max_positions": 0}, "max_positions must be a positive integer, got 0"),
         ({"base": math.nan}, "base must be a finite number above 1, got nan"),
         ({"base": 1e4, "scaling": {"rope_theta": 1e6}}, "base must be None or equal"),

@@ -18,6 +18,9 @@ from ._signature import Values, parameters_of, schema_of
 from ._tolerance import Close, difference
 
 _LIBRARY = torch.library.Library("llm_kernels", "DEF")
+# Under its default of exact strides, Inductor writes the wrong part of a tensor if it has removed
+# the clone() in `op(tensor[1].clone())`. The ops take any outer strides.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
 
 # Sets whether this thread's kernels on the tensor's type of device may overlap their neighbours.
 _LIBRARY.define("allow_early_launch(Tensor like, bool allowed) -> ()")
@@ -130,7 +133,7 @@ class Op:
         return int(eval(self._declared["flops"], dict(_checks.FUNCTIONS), names))
 
     def _define(self, name: str, result: str = "()") -> torch._ops.OpOverload:
-        _LIBRARY.define(f"{name}{self._signature} -> {result}", tags=[torch.Tag.pt2_compliant_tag])
+        _LIBRARY.define(f"{name}{self._signature} -> {result}", tags=_TAGS)
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         overload: torch._ops.OpOverload = getattr(torch.ops.llm_kernels, name).default
         return overload

@@ -46,8 +46,8 @@ def moe_align_block_size(
     [[1, 2, 0, 4, 4, 4], [0, 2, -1], [4]]
     """
     if out is None:
-        blocks = block_count(topk_ids.numel(), num_experts, block_size)
-        sorted_ids = topk_ids.new_empty(blocks * block_size, dtype=int32)
+        slots, blocks = list_lengths(topk_ids.numel(), num_experts, block_size)
+        sorted_ids = topk_ids.new_empty(slots, dtype=int32)
         block_experts = topk_ids.new_empty(blocks, dtype=int32)
         padded_count = topk_ids.new_empty(1, dtype=int32)
     else:
@@ -65,22 +65,23 @@ def moe_align_block_size(
     return sorted_ids, block_experts, padded_count
 
 
-def block_count(n: int, buckets: int, block_size: int) -> int:
-    """The most blocks that `n` ids can fill, or 0 if the op will refuse these sizes."""
+def list_lengths(n: int, buckets: int, block_size: int) -> tuple[int, int]:
+    """The most slots and blocks that `n` ids can fill, or zeros if the op will refuse the sizes."""
     buckets, block_size = index(buckets), index(block_size)  # NumPy's integers would overflow
     if buckets < 1 or block_size < 1:
-        return 0
+        return 0, 0
     # A bucket's first id opens a block, and after that it takes `block_size` ids to open another.
-    used = min(n, buckets) if type(n) is int else torch.sym_min(n, buckets)
-    blocks = used + (n - used) // block_size
-    return 0 if type(n) is int and blocks * block_size > INT32_MAX else blocks
+    if type(n) is not int:  # in a form whose lower bound torch.export can see
+        blocks = torch.sym_min(n, buckets) + torch.sym_max(n - buckets, 0) // block_size
+        return blocks * block_size, blocks
+    blocks = min(n, buckets) + max(n - buckets, 0) // block_size
+    return (0, 0) if blocks * block_size > INT32_MAX else (blocks * block_size, blocks)
 
 
 def room_for(ids: str, buckets: str) -> tuple[Size, Must]:
-    """The rules by which the lists hold `block_count` blocks."""
+    """The rules by which the lists are as long as `list_lengths` says."""
     n = f"{ids}.numel()"
-    used = f"min({n}, {buckets})"
-    return Size("blocks", f"{used} + ({n} - {used}) // it"), Must(
+    return Size("blocks", f"min({n}, {buckets}) + max({n} - ({buckets}), 0) // it"), Must(
         f"blocks <= {INT32_MAX} // it",
         f"fit {INT32_MAX} slots when padded",
         got=f"{{{n}}} ids in blocks of {{it}}",
@@ -92,8 +93,8 @@ def list_outputs(
     data: Data, ids: int, experts: int, block_size: int, mapped: bool, keep_unrouted: bool = False
 ) -> Arguments:
     """The example's arguments but for the ids. A map keeps some experts, under new numbers."""
-    blocks = block_count(ids, experts + keep_unrouted, block_size)
-    lengths = dict(sorted_ids=blocks * block_size, block_experts=blocks, padded_count=1)
+    slots, blocks = list_lengths(ids, experts + keep_unrouted, block_size)
+    lengths = dict(sorted_ids=slots, block_experts=blocks, padded_count=1)
     expert_map = data.integers(-1, -(-experts // 8), experts) if mapped else None
     options = dict(block_size=block_size, expert_map=expert_map, keep_unrouted=keep_unrouted)
     return options | {name: data.output(length, dtype=int32) for name, length in lengths.items()}

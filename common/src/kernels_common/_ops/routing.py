@@ -168,8 +168,8 @@ def moe_route(
     code = _scoring_code("moe_route", scoring)
     if out is None:
         weights, ids = choice_outputs("moe_route", logits, k, None)
-        blocks = moe_align.block_count(ids.numel(), logits.shape[1], block_size)
-        sorted_ids, block_experts = ids.new_empty(blocks * block_size), ids.new_empty(blocks)
+        slots, blocks = moe_align.list_lengths(ids.numel(), logits.shape[1], block_size)
+        sorted_ids, block_experts = ids.new_empty(slots), ids.new_empty(blocks)
         padded_count = ids.new_empty(1)
     else:
         weights, ids, sorted_ids, block_experts, padded_count = out

@@ -1,5 +1,7 @@
 """vLLM's norms and activations, its per-group quantisation, and its fusions of them."""
 
+import math
+
 import torch
 from torch import Tensor, float32
 
@@ -65,9 +67,9 @@ def per_token_group_quant_fp8(
     groups = hidden // group_size if group_size > 0 else 0  # the op refuses a bad size
     if column_major_scales:
         pitch = (tokens + 3) // 4 * 4 if tma_aligned_scales else tokens
-        # Slicing would guard on the padding, which torch.export cannot prove.
-        padded = x.new_empty(*batch, groups, pitch, dtype=float32).mT
-        scales = padded.as_strided((*batch, tokens, groups), padded.stride())
+        # Slicing padded scales would guard on the padding, which torch.export cannot prove.
+        outer = [math.prod(batch[i + 1 :]) * groups * pitch for i in range(len(batch))]
+        scales = x.new_empty_strided((*batch, tokens, groups), (*outer, 1, pitch), dtype=float32)
     else:
         scales = x.new_empty(*batch, tokens, groups, dtype=float32)
     options = group_size, eps, bool(use_ue8m0)
