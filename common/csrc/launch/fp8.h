@@ -21,6 +21,10 @@ struct Fp8Tensors {
   Fp8 format;
 };
 
+// Where 1 / scale is not a normal number, a value and its scale are first multiplied by this if the
+// scale is below 1, and else divided by it. A zero then stays as it is, even under a scale of 0.
+constexpr float kScaleLift = 0x1p64f;
+
 // Multiplies by 1 / scale[row / block_rows][column / block_columns].
 struct Fp8StaticArgs : Fp8Tensors {
   const float* scale;
@@ -28,7 +32,7 @@ struct Fp8StaticArgs : Fp8Tensors {
   int64_t block_rows, block_columns;
 };
 
-// Writes scale = amax / max, and multiplies by 1 / scale, or by 0 if the scale is 0.
+// Writes scale = amax / max, and multiplies by 1 / scale as above.
 struct Fp8PerTensorArgs : Fp8Tensors {
   float* scale;
 };

@@ -4,6 +4,12 @@
 
 namespace llm_kernels {
 
+// Where mean(x^2) + eps is below kMinMeanSquare, the squares are summed again with x times
+// kNormLift, and where it is infinite, with x over kNormLift. The row's factor may not fit fp32
+// either, so x then takes a part of it first: kNormLift, or kNormDrop, which loses no bit that the
+// result has.
+constexpr float kMinMeanSquare = 0x1p-100f, kNormLift = 0x1p96f, kNormDrop = 0x1p-16f;
+
 // out = x * rsqrt(mean(x^2) + eps) * weight, rounded once. With a residual, x is input + residual
 // rounded to `type`, and replaces the residual. `out` may be `input` itself.
 struct RmsNormArgs {

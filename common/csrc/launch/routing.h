@@ -6,6 +6,14 @@ namespace llm_kernels {
 
 constexpr int kMaxGroups = 32;
 
+// Below this logit a sigmoid is about to underflow, and without a bias ranks by the logit.
+constexpr float kMinSigmoidLogit = -80;
+
+// If the chosen p sum to less than kMinScoreSum and one has underflowed, a softmax or sigmoid is
+// renormalised from its logits. Given scores whose sum overflows are first multiplied by
+// kScoreDrop.
+constexpr float kMinScoreSum = 0x1p-16f, kScoreDrop = 0.5f / kMaxExperts;
+
 enum class Scoring : int32_t {
   softmax,  // all 0 in a row where it is not finite
   sigmoid,  // 0 for a NaN

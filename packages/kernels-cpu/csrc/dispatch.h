@@ -1,6 +1,6 @@
 // The files of kernels/ are compiled once per instruction set, each time into that set's namespace,
-// where they specialise run() for their args structs. No fusion has one: a fusion saves a launch,
-// and there is none to save here.
+// where they specialise run() for their args structs. A fusion has one where that saves a
+// temporary, since there is no launch to save here.
 //
 // They may call no inline function or template from outside that namespace, std::min included: the
 // linker keeps one copy of such a function, and could hand the AVX2 one to the baseline.

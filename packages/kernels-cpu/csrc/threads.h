@@ -11,6 +11,8 @@ constexpr int64_t kGrain = 32768;
 // The widest tile, which bounds the buffers that kernels keep on the stack.
 constexpr int64_t kTileColumns = 4096;
 
+constexpr int64_t kCacheLine = 64;
+
 int64_t thread_count();
 
 void run_on_pool(int64_t count, int64_t grain, void (*body)(int64_t, int64_t, void*), void* state);
@@ -22,6 +24,19 @@ static void parallel_for(int64_t count, int64_t cost, Body body) {
     for (int64_t i = begin; i < end; ++i) (*static_cast<Body*>(state))(i);
   };
   run_on_pool(count, ceil_div(kGrain, max(cost, 1)), range, &body);
+}
+
+// The same with body(i, memory), where each thread has `bytes` of memory to itself.
+template <class Body>
+static void parallel_with_scratch(int64_t count, int64_t cost, int64_t bytes, Context& context,
+                                  Body body) {
+  const int64_t share = max(ceil_div(count, thread_count()), ceil_div(kGrain, max(cost, 1)));
+  const int64_t threads = ceil_div(count, share), stride = round_up(bytes, kCacheLine);
+  char* memory = static_cast<char*>(context.scratch(threads * stride));
+  parallel_for(threads, kGrain, [&](int64_t thread) {
+    const int64_t end = min((thread + 1) * share, count);
+    for (int64_t i = thread * share; i < end; ++i) body(i, memory + thread * stride);
+  });
 }
 
 struct Tile {

@@ -211,6 +211,15 @@ def _scale_for(amax: Tensor, out: Tensor) -> Tensor:
     return amax / torch.full_like(amax, FMAX[out.dtype])
 
 
+def _over(values: Tensor, scale: Tensor) -> Tensor:
+    """`values * (1 / scale)`, by way of a power of two where that reciprocal is out of range."""
+    size = scale.reciprocal().abs()
+    lift = torch.full_like(scale, 2.0**-64).masked_fill_(size >= torch.finfo(float32).tiny, 1.0)
+    lift.masked_fill_(size == math.inf, 2.0**64)
+    scaled = (values * lift).mul_((scale * lift).reciprocal())
+    return torch.where((values == 0) & (lift != 1), values, scaled)
+
+
 @op(
     args="Fp8StaticArgs",
     examples=Examples(
@@ -224,7 +233,7 @@ def _fp8_quant_static(out: Codes, input: Matrix, scale: StaticScale) -> None:
         return
     down, across = scale.shape if scale.dim() == 2 else (1, 1)
     blocks = input.float().reshape(down, input.shape[0] // down, across, -1)
-    _store(out, (blocks * scale.reciprocal().reshape(down, 1, across, 1)).reshape(input.shape))
+    _store(out, _over(blocks, scale.reshape(down, 1, across, 1)).reshape(input.shape))
 
 
 @op(
@@ -241,7 +250,7 @@ def _fp8_quant_per_tensor(
         return
     found = _scale_for(_row_amax(input).amax(), out)
     scale.copy_(found)
-    _store(out, input.float() * torch.where(found == 0, 0.0, found.reciprocal()))
+    _store(out, _over(input.float(), found))
 
 
 @op(

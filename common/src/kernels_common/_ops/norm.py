@@ -3,6 +3,7 @@
 Each has a second op, for a weight that has an offset or is in fp32.
 """
 
+import math
 from functools import partial
 from typing import Annotated
 
@@ -158,10 +159,19 @@ WideWeight = Annotated[Tensor, In("hidden", ("input", float32))]
 Eps = Annotated[float, finite(0)]
 
 
+def _unit_rows(x: Tensor, eps: float) -> Tensor:
+    """Rows whose squares leave fp32's range are scaled by powers of two, as in launch/norm.h."""
+    mean = x.square().mean(-1, keepdim=True) + eps
+    lift = torch.ones_like(mean).masked_fill_(mean < 2.0**-100, 2.0**96)
+    lift.masked_fill_(mean == math.inf, 2.0**-96)
+    mean = (x * lift).square_().mean(-1, keepdim=True) + lift * eps * lift
+    first = lift.clamp(min=2.0**-16)
+    return (x * first).mul_(mean.rsqrt_() * (lift / first))
+
+
 @_norm(args="RmsNormArgs", examples=Examples(_example, _LLAMA, {"qk": dict(hidden=128, heads=2)}))
 def _rms_norm(out: Normalised, input: Rows, weight: Weight | None, eps: Eps) -> None:
-    x = input.float()
-    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    x = _unit_rows(input.float(), eps)
     out.copy_(x if weight is None else x.mul_(weight))
 
 

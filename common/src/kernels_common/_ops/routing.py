@@ -286,6 +286,33 @@ def _candidates(ranks: Tensor, biased: bool, groups: int, kept: int) -> Tensor:
     return (firsts[..., None] + torch.arange(size, device=ranks.device)).flatten(1)
 
 
+def _ranks(logits: Tensor, scores: Tensor, bias: Tensor | None, scoring: int) -> Tensor:
+    if bias is not None:
+        return _nan_last(scores + bias)
+    if scoring == SCORINGS["sigmoid"]:  # one that is about to underflow ranks by its logit
+        return _nan_last(torch.where(logits >= -80, scores, logits.float()))
+    return scores
+
+
+def _renormalised(logits: Tensor, scores: Tensor, best: Tensor, scoring: int) -> Tensor:
+    """The chosen scores over their sum. Those out of range are rescaled, as in launch/routing.h."""
+    chosen = scores.gather(1, best)
+    total = chosen.sum(1, keepdim=True)
+    if scoring == SCORINGS["none"]:
+        shares = torch.where(total.isfinite(), chosen, chosen * (0.5 / MAX_EXPERTS))
+    else:
+        z = _nan_last(logits.gather(1, best).float())
+        ratios = (z - z.amax(1, keepdim=True)).exp_().nan_to_num_(0.0)
+        lost = (total < 2.0**-16) & (chosen.amin(1, keepdim=True) < torch.finfo(float32).tiny)
+        if scoring == SCORINGS["sigmoid"]:
+            ratios /= z.exp_().add_(1)
+        else:
+            lost &= scores.amax(1, keepdim=True) > 0  # the row is finite
+        shares = torch.where(lost, ratios, chosen)
+    total = shares.sum(1, keepdim=True)
+    return torch.where(total > 0, shares / total, chosen)
+
+
 @op(**_ROUTING, examples=_DEEPSEEK)
 def _grouped_topk(
     weights: Weights,
@@ -300,16 +327,13 @@ def _grouped_topk(
     is_padding: Padding | None = None,
 ) -> None:
     scores = _scores(logits, scoring)
-    ranks = scores if bias is None else _nan_last(scores + bias)
+    ranks = _ranks(logits, scores, bias, scoring)
     if kept_groups == num_groups:
         best = _best(ranks, ids.shape[1])
     else:
         candidates = _candidates(ranks, bias is not None, num_groups, kept_groups)
         best = candidates.gather(1, _best(ranks.gather(1, candidates), ids.shape[1]))
-    chosen = scores.gather(1, best)
-    if renormalize:
-        total = chosen.sum(1, keepdim=True)
-        chosen /= torch.where(total > 0, total, 1.0)
+    chosen = _renormalised(logits, scores, best, scoring) if renormalize else scores.gather(1, best)
     weights.copy_(chosen if scale == 1 else chosen.mul_(scale))
     signed(ids).copy_(best if is_padding is None else best.masked_fill(is_padding[:, None], -1))
 

@@ -2,6 +2,7 @@
 #include "launch/activation.h"
 
 #include "dispatch.h"
+#include "kernels/fp8.h"
 #include "simd/functions.h"
 #include "threads.h"
 
@@ -29,29 +30,53 @@ void gate_tile(const GatedArgs& args, const Tile& tile, Share share) {
   }
 }
 
-template <class Share>
-void gate_all(const GatedArgs& args, Share share) {
-  parallel_tiles(args.outer.rows, args.width, kCost, [&](const Tile& tile) {
+void gate(const GatedArgs& args, const Tile& tile) {
+  const auto with = [&](auto share) {
     with_type(args.type, [&](auto element) { gate_tile<decltype(element)>(args, tile, share); });
-  });
+  };
+  switch (args.activation) {
+    case Activation::silu:
+      return with([](F32 x) { return sigmoid(x); });
+    case Activation::gelu:
+      return with([](F32 x) { return normal_cdf(x); });
+    case Activation::gelu_tanh:
+      // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the negative tail.
+      constexpr float kLinear = 1.595769122f, kCubic = kLinear * 0.044715f;  // sqrt(8 / pi)
+      return with([](F32 x) { return sigmoid(x * (kLinear + kCubic * x * x)); });
+  }
 }
 
 }  // namespace
 
 template <>
 void run(const GatedArgs& args, Context&) {
-  switch (args.activation) {
-    case Activation::silu:
-      return gate_all(args, [](F32 x) { return sigmoid(x); });
-    case Activation::gelu:
-      return gate_all(args, [](F32 x) { return normal_cdf(x); });
-    case Activation::gelu_tanh:
-      // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the negative tail.
-      constexpr float kLinear = 1.595769122f, kCubic = kLinear * 0.044715f;  // sqrt(8 / pi)
-      return gate_all(args, [](F32 x) { return sigmoid(x * (kLinear + kCubic * x * x)); });
-  }
+  parallel_tiles(args.outer.rows, args.width, kCost, [&](const Tile& tile) { gate(args, tile); });
+}
+
+// A task is about a tile's width of whole groups in one row. With a stride of 0, every row passes
+// through the thread's scratch.
+template <>
+void run(const SiluFp8Args& args, Context& context) {
+  const int64_t size = args.group_size, groups = args.columns / size;
+  const int64_t each = min(max(kTileColumns / size, 1), groups), across = ceil_div(groups, each);
+  const auto task = [&](int64_t i, void* scratch) {
+    const int64_t row = i / across, first = i % across * each, count = min(each, groups - first);
+    const Rows input = {args.input.data, args.input.stride, 0, 0};
+    const GatedArgs gated = {{scratch, 0, 0, 0}, input,     {args.rows, 1, 1},
+                             args.columns,       args.type, Activation::silu};
+    const int64_t end = (first + count) * size;
+    for (int64_t column = first * size; column < end; column += kTileColumns) {
+      gate(gated, {row, row + 1, column, min(kTileColumns, end - column)});
+    }
+    Fp8PerGroupArgs quant = args;
+    quant.input = {scratch, 0};
+    quantise_groups(quant, {row, row + 1, first, count});
+  };
+  parallel_with_scratch(args.rows * across, (kCost + 1) * args.columns / across,
+                        args.columns * sizeof(float), context, task);
 }
 
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA
 
 LLM_KERNELS_LAUNCH(GatedArgs)
+LLM_KERNELS_LAUNCH(SiluFp8Args)

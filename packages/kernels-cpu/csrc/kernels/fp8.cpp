@@ -1,5 +1,5 @@
 // Threads take tiles, or whole rows or groups, which the second pass then finds in cache.
-#include "launch/fp8.h"
+#include "kernels/fp8.h"
 
 #include "dispatch.h"
 #include "simd/simd.h"
@@ -46,9 +46,29 @@ void quantise(const Fp8Tensors& args, int64_t row, int64_t column, int64_t size,
   });
 }
 
-void quantise_times(const Fp8Tensors& args, int64_t row, int64_t column, int64_t size,
-                    float factor) {
-  quantise(args, row, column, size, [=](F32 v, int64_t, int) { return v * factor; });
+// 1 / scale as lift * factor, where the lift is 1 unless that reciprocal is out of range.
+struct Reciprocal {
+  float lift, factor;
+};
+
+Reciprocal reciprocal_of(float scale) {
+  const float size = __builtin_fabsf(1.0f / scale);
+  if (size >= kMinNormal && size < kInfinity) return {1.0f, 1.0f / scale};
+  const float lift = size > 1.0f ? kScaleLift : 1.0f / kScaleLift;
+  return {lift, 1.0f / (scale * lift)};
+}
+
+F32 times(F32 v, F32 lift, F32 factor) {
+  return (v == 0.0f) & (lift != 1.0f) ? v : v * lift * factor;
+}
+
+void quantise_over(const Fp8Tensors& args, int64_t row, int64_t column, int64_t size, float scale) {
+  const Reciprocal by = reciprocal_of(scale);
+  if (by.lift == 1.0f) {
+    return quantise(args, row, column, size, [=](F32 v, int64_t, int) { return v * by.factor; });
+  }
+  quantise(args, row, column, size,
+           [=](F32 v, int64_t, int) { return times(v, splat(by.lift), splat(by.factor)); });
 }
 
 float amax_of(const Fp8Tensors& args, const Tile& tile) {
@@ -85,22 +105,27 @@ void for_blocks(const Fp8StaticArgs& args, const Tile& tile, int64_t row, Body b
 void quantise_wide_blocks(const Fp8StaticArgs& args, const Tile& tile) {
   for (int64_t row = tile.first_row; row < tile.end_row; ++row) {
     for_blocks(args, tile, row, [&](int64_t column, int64_t size, float scale) {
-      quantise_times(args, row, column, size, 1.0f / scale);
+      quantise_over(args, row, column, size, scale);
     });
   }
 }
 
 void quantise_narrow_blocks(const Fp8StaticArgs& args, const Tile& tile) {
-  float table[kTileColumns + kWideBlock];
+  float lifts[kTileColumns + kWideBlock], factors[kTileColumns + kWideBlock];
   for (int64_t row = tile.first_row; row < tile.end_row; ++row) {
     if (row == tile.first_row || row % args.block_rows == 0) {
       for_blocks(args, tile, row, [&](int64_t column, int64_t size, float scale) {
-        float* factors = table + (column - tile.first_column);
-        for (int64_t i = 0; i < size; i += kLanes) store(factors + i, splat(1.0f / scale));
+        const Reciprocal by = reciprocal_of(scale);
+        const int64_t first = column - tile.first_column;
+        for (int64_t i = first; i < first + size; i += kLanes) {
+          store(lifts + i, splat(by.lift));
+          store(factors + i, splat(by.factor));
+        }
       });
     }
-    quantise(args, row, tile.first_column, tile.columns,
-             [&](F32 v, int64_t i, auto count) { return v * load(table + i, count); });
+    quantise(args, row, tile.first_column, tile.columns, [&](F32 v, int64_t i, auto count) {
+      return times(v, load(lifts + i, count), load(factors + i, count));
+    });
   }
 }
 
@@ -129,42 +154,46 @@ void run(const Fp8PerTensorArgs& args, Context&) {
   parallel_tiles(args.rows, args.columns, 1,
                  [&](const Tile& tile) { raise_to(amax, amax_of(args, tile)); });
   const float scale = amax / format_of(args).max;
-  const float factor = scale == 0.0f ? 0.0f : 1.0f / scale;
   *args.scale = scale;
   parallel_tiles(args.rows, args.columns, 1, [&](const Tile& tile) {
     for (int64_t row = tile.first_row; row < tile.end_row; ++row) {
-      quantise_times(args, row, tile.first_column, tile.columns, factor);
+      quantise_over(args, row, tile.first_column, tile.columns, scale);
     }
   });
+}
+
+void quantise_token(const Fp8PerTokenArgs& args, int64_t row) {
+  const Format format = format_of(args);
+  const float bound = args.scale_ub ? *args.scale_ub : kInfinity;
+  const float amax = amax_of(args, {row, row + 1, 0, args.columns});
+  const float wanted = (bound < amax ? bound : amax) / format.max;
+  const float scale = wanted > format.min_scale ? wanted : format.min_scale;
+  args.scale.data[row * args.scale.stride] = scale;
+  quantise(args, row, 0, args.columns, [=](F32 v, int64_t, int) { return v / scale; });
 }
 
 template <>
 void run(const Fp8PerTokenArgs& args, Context&) {
-  const Format format = format_of(args);
-  const float bound = args.scale_ub ? *args.scale_ub : kInfinity;
-  parallel_for(args.rows, args.columns, [&](int64_t row) {
-    const float amax = amax_of(args, {row, row + 1, 0, args.columns});
-    const float wanted = (bound < amax ? bound : amax) / format.max;
-    const float scale = wanted > format.min_scale ? wanted : format.min_scale;
-    args.scale.data[row * args.scale.stride] = scale;
-    quantise(args, row, 0, args.columns, [=](F32 v, int64_t, int) { return v / scale; });
-  });
+  parallel_for(args.rows, args.columns, [&](int64_t row) { quantise_token(args, row); });
+}
+
+void quantise_groups(const Fp8PerGroupArgs& args, const Tile& tile) {
+  const int64_t size = args.group_size;
+  for (int64_t row = tile.first_row; row < tile.end_row; ++row) {
+    for (int64_t group = tile.first_column; group < tile.first_column + tile.columns; ++group) {
+      const float amax = amax_of(args, {row, row + 1, group * size, size});
+      const float exact = (amax > args.eps ? amax : args.eps) / format_of(args).max;
+      const float scale = args.power_of_two ? next_power_of_two(exact) : exact;
+      args.scales[row * args.scale_row_stride + group * args.scale_column_stride] = scale;
+      quantise_over(args, row, group * size, size, scale);
+    }
+  }
 }
 
 template <>
 void run(const Fp8PerGroupArgs& args, Context&) {
-  const int64_t size = args.group_size;
-  parallel_tiles(args.rows, args.columns / size, size, [&](const Tile& tile) {
-    for (int64_t row = tile.first_row; row < tile.end_row; ++row) {
-      for (int64_t group = tile.first_column; group < tile.first_column + tile.columns; ++group) {
-        const float amax = amax_of(args, {row, row + 1, group * size, size});
-        const float exact = (amax > args.eps ? amax : args.eps) / format_of(args).max;
-        const float scale = args.power_of_two ? next_power_of_two(exact) : exact;
-        args.scales[row * args.scale_row_stride + group * args.scale_column_stride] = scale;
-        quantise_times(args, row, group * size, size, 1.0f / scale);
-      }
-    }
-  });
+  parallel_tiles(args.rows, args.columns / args.group_size, args.group_size,
+                 [&](const Tile& tile) { quantise_groups(args, tile); });
 }
 
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA

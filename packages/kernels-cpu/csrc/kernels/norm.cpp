@@ -2,6 +2,7 @@
 #include "launch/norm.h"
 
 #include "dispatch.h"
+#include "kernels/fp8.h"
 #include "simd/simd.h"
 #include "threads.h"
 
@@ -47,37 +48,40 @@ void normalise(const RmsNormArgs& args, int64_t row, Weigh weigh) {
     squares =
         sum_of_squares(args.hidden, [=](int64_t i, auto count) { return load(x + i, count); });
   }
-  const float factor = 1.0f / __builtin_sqrtf(static_cast<float>(squares / args.hidden) + args.eps);
   T* out = row_of<T>(args.out, args.outer, row);
-  for_lanes(args.hidden, [=](int64_t i, auto count) {
-    store(out + i, weigh(load(x + i, count) * factor, i, count), count);
-  });
+  const auto write = [=](auto scaled) {
+    for_lanes(args.hidden, [=](int64_t i, auto count) {
+      store(out + i, weigh(scaled(load(x + i, count)), i, count), count);
+    });
+  };
+  const float mean = static_cast<float>(squares / args.hidden) + args.eps;
+  if (mean < kMinMeanSquare || mean == kInfinity) {
+    const float lift = mean < 1.0f ? kNormLift : 1.0f / kNormLift;
+    const float first = mean < 1.0f ? kNormLift : kNormDrop;
+    squares = sum_of_squares(args.hidden,
+                             [=](int64_t i, auto count) { return load(x + i, count) * lift; });
+    const double rms = __builtin_sqrt(squares / lift / lift / args.hidden + args.eps);
+    return write(
+        [=, rest = static_cast<float>(1 / (rms * first))](F32 v) { return v * first * rest; });
+  }
+  write([factor = 1.0f / __builtin_sqrtf(mean)](F32 v) { return v * factor; });
 }
 
-template <class T, class Weigh>
-void normalise_rows(const RmsNormArgs& args, Weigh weigh) {
-  parallel_for(args.outer.rows, args.hidden, [&](int64_t row) { normalise<T>(args, row, weigh); });
-}
-
-}  // namespace
-
-template <>
-void run(const RmsNormArgs& args, Context&) {
+void normalise_row(const RmsNormArgs& args, int64_t row) {
   with_type(args.type, [&](auto element) {
     using T = decltype(element);
-    normalise_rows<T>(args,
-                      [weight = static_cast<const T*>(args.weight)](F32 v, int64_t i, auto count) {
-                        return weight ? v * load(weight + i, count) : v;
-                      });
+    const T* weight = static_cast<const T*>(args.weight);
+    normalise<T>(args, row, [=](F32 v, int64_t i, auto count) {
+      return weight ? v * load(weight + i, count) : v;
+    });
   });
 }
 
-template <>
-void run(const OffsetNormArgs& args, Context&) {
+void normalise_row(const OffsetNormArgs& args, int64_t row) {
   with_type(args.type, [&](auto element) {
     using T = decltype(element);
     const auto run_with = [&](const auto* weight) {
-      normalise_rows<T>(args, [weight, offset = args.weight_offset](F32 v, int64_t i, auto count) {
+      normalise<T>(args, row, [weight, offset = args.weight_offset](F32 v, int64_t i, auto count) {
         return v * (load(weight + i, count) + offset);
       });
     };
@@ -86,7 +90,50 @@ void run(const OffsetNormArgs& args, Context&) {
   });
 }
 
+template <class Args>
+void normalise_rows(const Args& args) {
+  parallel_for(args.outer.rows, args.hidden, [&](int64_t row) { normalise_row(args, row); });
+}
+
+// With a stride of 0, every row passes through the thread's scratch.
+template <class Args>
+void normalise_to_fp8(const Args& args, Context& context) {
+  const int64_t hidden = args.norm.hidden, bytes = hidden * sizeof(float);
+  parallel_with_scratch(args.quant.rows, 2 * hidden, bytes, context,
+                        [&](int64_t row, void* scratch) {
+                          Args steps = args;
+                          steps.norm.out = {scratch, 0, 0, 0};
+                          steps.quant.input = {scratch, 0};
+                          normalise_row(steps.norm, row);
+                          quantise_token(steps.quant, row);
+                        });
+}
+
+}  // namespace
+
+template <>
+void run(const RmsNormArgs& args, Context&) {
+  normalise_rows(args);
+}
+
+template <>
+void run(const OffsetNormArgs& args, Context&) {
+  normalise_rows(args);
+}
+
+template <>
+void run(const RmsNormFp8Args& args, Context& context) {
+  normalise_to_fp8(args, context);
+}
+
+template <>
+void run(const OffsetNormFp8Args& args, Context& context) {
+  normalise_to_fp8(args, context);
+}
+
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA
 
 LLM_KERNELS_LAUNCH(RmsNormArgs)
 LLM_KERNELS_LAUNCH(OffsetNormArgs)
+LLM_KERNELS_LAUNCH(RmsNormFp8Args)
+LLM_KERNELS_LAUNCH(OffsetNormFp8Args)

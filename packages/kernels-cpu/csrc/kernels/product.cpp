@@ -1,9 +1,9 @@
 #include "kernels/product.h"
 
+#include "threads.h"
+
 namespace llm_kernels::cpu::LLM_KERNELS_ISA {
 namespace {
-
-constexpr int64_t kCacheLine = 64;
 
 struct Block : Product {
   const LoraToken* tokens;

@@ -29,11 +29,11 @@ float read_logits(const TopkArgs& args, int64_t token, float* row) {
   return largest_of(largest);
 }
 
-void softmax(const TopkArgs& args, int64_t token, float* row) {
-  const float largest = read_logits(args, token, row);
+// Returns whether the row is finite.
+bool softmax(const TopkArgs& args, const float* logits, float largest, float* row) {
   F32 sums = {};
   for (int32_t i = 0; i < args.experts; i += kLanes) {
-    const F32 e = exp(load(row + i) - largest);
+    const F32 e = exp(load(logits + i) - largest);
     sums += e;
     store(row + i, e);
   }
@@ -41,17 +41,20 @@ void softmax(const TopkArgs& args, int64_t token, float* row) {
   for (int32_t i = 0; i < args.experts; i += kLanes) {
     store(row + i, factor == factor ? load(row + i) * factor : F32{});
   }
+  return factor == factor;
 }
 
-void score(const TopkArgs& args, int64_t token, float* row) {
-  if (args.scoring == Scoring::softmax) return softmax(args, token, row);
-  read_logits(args, token, row);
+// Returns false for a softmax that is not finite.
+bool score(const TopkArgs& args, int64_t token, float* logits, float* row) {
+  const float largest = read_logits(args, token, logits);
+  if (args.scoring == Scoring::softmax) return softmax(args, logits, largest, row);
   for_lanes(args.experts, [&](int64_t i, int count) {
     // The padding is -inf, whose exponential would underflow, and that is slow.
-    F32 v = lane_numbers() < count ? load(row + i) : F32{};
+    F32 v = lane_numbers() < count ? load(logits + i) : F32{};
     if (args.scoring == Scoring::sigmoid) v = sigmoid(v);
     store(row + i, abs(v) < kInfinity ? v : F32{});
   });
+  return true;
 }
 
 // Maps the bits of a float to an integer that sorts as the float does, and back.
@@ -63,10 +66,15 @@ Bits flip(Bits bits) {
 // NaN ranks as -inf, and -0 as 0.
 I32 key_of(F32 rank) { return flip(I32(max(rank + 0.0f, splat(-kInfinity)))); }
 
-void make_keys(const TopkArgs& args, const float* probabilities, int32_t* keys) {
+void make_keys(const TopkArgs& args, const float* logits, const float* probabilities,
+               int32_t* keys) {
   for_lanes(args.experts, [&](int64_t i, auto count) {
     F32 rank = load(probabilities + i);
-    if (args.bias.data) rank += load(args.bias, i, count);
+    if (args.bias.data) {
+      rank += load(args.bias, i, count);
+    } else if (args.scoring == Scoring::sigmoid) {
+      rank = load(logits + i) >= kMinSigmoidLogit ? rank : load(logits + i);
+    }
     store_bits(keys + i, lane_numbers() < int{count} ? key_of(rank) : I32{} + kTaken);
   });
 }
@@ -119,11 +127,48 @@ void write_id(const IndexTable& ids, int64_t token, int64_t slot, int32_t id) {
   }
 }
 
+float sum_in_order(const float* values, int32_t count) {
+  float sum = 0.0f;
+  for (int32_t i = 0; i < count; ++i) sum += values[i];
+  return sum;
+}
+
+// Replaces a softmax's or a sigmoid's weights by numbers in the same ratios, the largest about 1.
+void lift_weights(const TopkArgs& args, const float* logits, const int32_t* chosen,
+                  float* weights) {
+  float top = -kInfinity;
+  for (int32_t slot = 0; slot < args.k; ++slot) {
+    if (logits[chosen[slot]] > top) top = logits[chosen[slot]];
+  }
+  for (int32_t slot = 0; slot < args.k; ++slot) {
+    const F32 logit = splat(logits[chosen[slot]]);
+    F32 ratio = exp(logit - top);
+    if (args.scoring == Scoring::sigmoid) ratio /= 1.0f + exp(logit);
+    weights[slot] = max(ratio, F32{})[0];
+  }
+}
+
+void renormalise(const TopkArgs& args, const float* logits, const int32_t* chosen, float* weights) {
+  float sum = sum_in_order(weights, args.k), drop = 1.0f;
+  if (!(__builtin_fabsf(sum) < kInfinity)) {
+    drop = kScoreDrop, sum = 0.0f;
+    for (int32_t slot = 0; slot < args.k; ++slot) sum += weights[slot] * drop;
+  } else if (sum < kMinScoreSum && args.scoring != Scoring::given) {
+    bool underflowed = false;
+    for (int32_t slot = 0; slot < args.k; ++slot) underflowed |= weights[slot] < kMinNormal;
+    if (underflowed) lift_weights(args, logits, chosen, weights);
+    sum = sum_in_order(weights, args.k);
+  }
+  if (sum <= 0.0f) return;
+  // A tiny sum has no finite reciprocal.
+  for (int32_t slot = 0; slot < args.k; ++slot) weights[slot] = weights[slot] * drop / sum;
+}
+
 void route(const TopkArgs& args, int64_t token) {
-  float probabilities[kMaxExperts];
+  float logits[kMaxExperts], probabilities[kMaxExperts];
   int32_t keys[kMaxExperts], chosen[kMaxExperts];
-  score(args, token, probabilities);
-  make_keys(args, probabilities, keys);
+  const bool finite = score(args, token, logits, probabilities);
+  make_keys(args, logits, probabilities, keys);
   if (args.kept_groups < args.groups) drop_worst_groups(args, keys);
   if (args.k > kMaxPicks) {
     rank_by_sorting(keys, args.experts, args.k, chosen);
@@ -131,13 +176,12 @@ void route(const TopkArgs& args, int64_t token) {
     for (int32_t slot = 0; slot < args.k; ++slot) chosen[slot] = pick_best(keys, args.experts);
   }
 
-  float sum = 0.0f;
-  for (int32_t slot = 0; slot < args.k; ++slot) sum += probabilities[chosen[slot]];
-  // A tiny sum has no finite reciprocal.
-  const float divisor = args.renormalize && sum > 0.0f ? sum : 1.0f;
+  float* weights = row_of<float>(args.weights, token);
+  for (int32_t slot = 0; slot < args.k; ++slot) weights[slot] = probabilities[chosen[slot]];
+  if (args.renormalize && finite) renormalise(args, logits, chosen, weights);
   const bool padding = args.is_padding.data && args.is_padding.data[token * args.is_padding.stride];
   for (int32_t slot = 0; slot < args.k; ++slot) {
-    row_of<float>(args.weights, token)[slot] = probabilities[chosen[slot]] / divisor * args.scale;
+    weights[slot] *= args.scale;
     write_id(args.ids, token, slot, padding ? -1 : chosen[slot]);
     if (args.source_rows.data) {
       row_of<int32_t>(args.source_rows, token)[slot] =

@@ -18,7 +18,7 @@ namespace llm_kernels::cpu::LLM_KERNELS_ISA {
 
 using cpu::max, cpu::min;  // beside those of vectors
 
-constexpr float kInfinity = __builtin_inff();
+constexpr float kInfinity = __builtin_inff(), kMinNormal = 0x1p-126f;
 
 enum class F16 : uint16_t {};
 enum class BF16 : uint16_t {};
