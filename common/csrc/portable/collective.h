@@ -163,6 +163,9 @@ class Group {
   // Makes the members' writes to shared memory visible to each other.
   static DEVICE void sync() { kBlock ? device::barrier() : device::sync_warp(); }
 
+  // Whether a group of this warp has the flag. A block's members must all give the same.
+  static DEVICE bool any_in_warp(bool flag) { return kBlock ? flag : device::ballot(flag) != 0; }
+
   DEVICE uint64_t max(uint64_t key) { return max(key, shared_.keys); }
 
   DEVICE uint32_t max(uint32_t order) { return max(order, shared_.orders); }
@@ -177,7 +180,8 @@ class Group {
     }
   }
 
-  // What sum() gives a group of twice the size, whose halves hold these. A block calls it once.
+  // What sum() gives a group of twice the size, whose halves hold these. Two calls need a sync()
+  // between them.
   DEVICE float sum(float low, float high) {
     if constexpr (kBlock) {
       low = lanes_sum<device::kWarp>(low), high = lanes_sum<device::kWarp>(high);

@@ -34,11 +34,14 @@ struct Stream : Kernel {
     }
   }
 
-  DEVICE void store(const Work& work, Times scale) const {
+  DEVICE void store(const Work& work, float scale) const {
+    with_reciprocal(scale, [&](auto times) {
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      if (i * grid.span() < work.reach) codec.store(work.to, i * grid.span(), work.items[i], scale);
-    }
+      for (int i = 0; i < kDepth; ++i) {
+        if (i * grid.span() < work.reach)
+          codec.store(work.to, i * grid.span(), work.items[i], times);
+      }
+    });
   }
 
   DEVICE void divide(RowGrid::Place at, const float* scale) const {
@@ -47,7 +50,7 @@ struct Stream : Kernel {
     await_inputs(own.from, own.to, scale);
     const float divisor = *scale;
     load(own);
-    store(own, {1 / divisor});
+    store(own, divisor);
   }
 };
 
@@ -120,7 +123,7 @@ struct ScaleByPartials : Stream<Codec, kDepth> {
     }
     const float scale = device::float_of(block_max(bits, shared)) / max_of(this->codec.format);
     if (device::block() == 0 && device::thread() == 0) *scale_out = scale;
-    this->store(work, per_tensor_factor(scale));
+    this->store(work, scale);
   }
 };
 
@@ -135,10 +138,10 @@ void launch_row_scale(const Fp8Tensors& tensors, Strided<float> scales, const fl
                       bool per_token, Context& context) {
   with_codec(tensors, tensors.columns, context, [&](auto codec) {
     using Codec = decltype(codec);
-    launch_row_pass<Codec::kElements == 8>(Unchanged<Codec>{codec, {Divisor(1), 0}},
-                                           RowScale<Codec>{codec, scales, scale_ub, per_token},
-                                           tensors.rows, tensors.columns / codec.kElements, 1,
-                                           context);
+    launch_row_pass<Codec::kElements == 8>(
+        Unchanged<Codec>{codec, {Divisor(1), 0}},
+        RowScale<Codec, true>{codec, scales, scale_ub, per_token}, tensors.rows,
+        tensors.columns / codec.kElements, 1, context);
   });
 }
 

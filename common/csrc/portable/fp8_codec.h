@@ -83,6 +83,21 @@ struct Times {
   DEVICE float operator()(float value) const { return value * factor; }
 };
 
+// For a scale whose reciprocal is out of range.
+struct LiftedTimes {
+  float lift, factor;
+  DEVICE float operator()(float value) const { return value == 0 ? value : value * lift * factor; }
+};
+
+// Calls store(a function that multiplies by 1 / scale).
+template <class Store>
+DEVICE void with_reciprocal(float scale, Store store) {
+  const float size = device::fabs(scale);
+  if (size > 0x1p-128f && size <= 0x1p126f) return store(Times{1 / scale});
+  const float lift = size < 1 ? kScaleLift : 1 / kScaleLift;
+  store(LiftedTimes{lift, 1 / (scale * lift)});
+}
+
 // The correctly rounded quotient in three instructions: the rounded reciprocal's guess, mended by
 // its exact remainder. Values and the divisor must lie below kLimit, and the divisor well above the
 // subnormals. The signs are arranged so that -0 stays -0.

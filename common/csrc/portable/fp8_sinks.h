@@ -6,8 +6,6 @@
 
 namespace llm_kernels {
 
-DEVICE Times per_tensor_factor(float scale) { return {scale == 0 ? 0 : 1 / scale}; }
-
 template <class Codec>
 struct CodeWriter {
   const Codec& codec;
@@ -34,8 +32,8 @@ struct CodeWriter {
   }
 };
 
-// One scale a row: a token's, or a whole tensor's.
-template <class Codec>
+// One scale a row: a token's, or with kMayBeTensor a whole tensor's.
+template <class Codec, bool kMayBeTensor = false>
 struct RowScale {
   Codec codec;
   Strided<float> scales;
@@ -54,7 +52,9 @@ struct RowScale {
       float scale = device::fmin(amax, bound) / max_of(sink.codec.format);
       if (sink.per_token) scale = device::fmax(scale, min_scale_of(sink.codec.format));
       if (share.leads) *this->scale_out = scale;
-      if (!sink.per_token) return this->store(share, reader, per_tensor_factor(scale));
+      if (kMayBeTensor && !sink.per_token) {
+        return with_reciprocal(scale, [&](auto times) { this->store(share, reader, times); });
+      }
       if (amax < Over::kLimit) return this->store(share, reader, Over{scale, 1 / scale});
       share.each_from(0, [&](int64_t item) {
         sink.codec.store(this->codes, item, reader.again(item),

@@ -46,6 +46,7 @@ template <class T, bool kAligned, class Args>
 struct Normalised {
   static constexpr bool kOffset = std::is_same_v<Args, OffsetNormArgs>;
   static constexpr bool kMayWiden = kOffset && sizeof(T) == 2;
+  static constexpr bool kMayLeaveRange = !std::is_same_v<T, F16>;  // with its squares
   using At = Cursor<T, kAligned>;
   using Item = typename At::Item;
   Args args;
@@ -62,6 +63,7 @@ struct Normalised {
     const Normalised& source;
     At input, residual, weight;
     float factor;
+    float lift = 1;  // the part of the factor that comes first, in a row that is out of range
 
     template <class Use>
     DEVICE auto addresses(Use use) {
@@ -76,11 +78,16 @@ struct Normalised {
         values = Item::of([&](int i) { return values[i] + old[i]; });
         residual.store(item, values);
       }
-      float own = 0;
-#pragma unroll
-      for (int i = 0; i < At::N; ++i) own = device::fma(values[i], values[i], own);
-      squares += own;
+      squares += sum_of_squares([&](int i) { return values[i]; });
       return values;
+    }
+
+    template <class Value>
+    static DEVICE float sum_of_squares(Value value) {
+      float sum = 0;
+#pragma unroll
+      for (int i = 0; i < At::N; ++i) sum = device::fma(value(i), value(i), sum);
+      return sum;
     }
 
     DEVICE Pack<float, 4> fp32_weights(int64_t item, int half, bool exists) const {
@@ -119,9 +126,58 @@ struct Normalised {
       }
     }
 
+    DEVICE Item reload(int64_t item) const {
+      return adds() ? residual.load(item, true) : input.load(item, true);
+    }
+
+    DEVICE Item lifted(const Item& values) const {
+      return Item::of([&](int i) { return values[i] * lift; });
+    }
+
     DEVICE Item again(int64_t item) const {
-      return scaled(adds() ? residual.load(item, true) : input.load(item, true),
-                    load_weights(item, true), item, true);
+      const Item values = reload(item), weights = load_weights(item, true);
+      return scaled(kMayLeaveRange && lift != 1 ? lifted(values) : values, weights, item, true);
+    }
+
+    // The row's mean square, plus eps. add_held(i, item, sum) and add_other(item, sum) add an
+    // item's.
+    //
+    // A thread of four items keeps the sums of the two threads that would hold two each. So a
+    // row's bits do not depend on the team, and with it on the batch.
+    template <class Share, class AddHeld, class AddOther>
+    DEVICE float mean_square(Share& share, float eps, AddHeld add_held, AddOther add_other) const {
+      constexpr int kSums = Share::kDepth / 2;
+      float squares[kSums] = {};
+      share.each_held([&](int i, int item, bool exists) {
+        if (exists) add_held(i, item, squares[i % kSums]);
+      });
+      share.each_from(Share::kDepth, [&](int64_t item) {
+        float sum = squares[0];
+        add_other(item, sum);
+        squares[0] = squares[kSums - 1], squares[kSums - 1] = sum;
+      });
+      const float total = kSums == 1 ? share.group.sum(squares[0])
+                                     : share.group.sum(squares[0], squares[kSums - 1]);
+      return device::fma(total, source.per_column, eps);
+    }
+
+    // Finds the factor of a row whose squares left fp32's range. Other rows of the warp keep
+    // theirs.
+    template <class Share>
+    DEVICE void rescale(Share& share, bool under, bool over) {
+      const float by = under ? kNormLift : 1 / kNormLift;
+      const auto add = [&](const Item& values, float& sum) {
+        sum += sum_of_squares([&](int i) { return values[i] * by; });
+      };
+      share.group.sync();
+      const float mean = mean_square(
+          share, source.args.eps * by * by,
+          [&](int i, int, float& sum) { add(share.held[i], sum); },
+          [&](int64_t item, float& sum) { add(reload(item), sum); });
+      if (!under && !over) return;
+      lift = under ? kNormLift : kNormDrop;
+      factor = device::rsqrt(mean) * (under ? 1 : 1 / kNormLift / kNormDrop);
+      share.each_held([&](int i, int, bool) { share.held[i] = lifted(share.held[i]); });
     }
 
     template <class Share>
@@ -133,21 +189,20 @@ struct Normalised {
       });
       share.each_held(
           [&](int i, int item, bool exists) { weights[i] = load_weights(item, exists); });
-      // A thread of four items keeps the sums of the two threads that would hold two each. So a
-      // row's bits do not depend on the team, and with it on the batch.
-      constexpr int kSums = Share::kDepth / 2;
-      float squares[kSums] = {};
-      share.each_held([&](int i, int item, bool exists) {
-        if (exists) share.held[i] = take(item, share.held[i], old[i], squares[i % kSums]);
-      });
-      share.each_from(Share::kDepth, [&](int64_t item) {
-        float sum = squares[0];
-        take(item, input.load(item, true), residual.load(item, adds()), sum);
-        squares[0] = squares[kSums - 1], squares[kSums - 1] = sum;
-      });
-      const float total = kSums == 1 ? share.group.sum(squares[0])
-                                     : share.group.sum(squares[0], squares[kSums - 1]);
-      factor = device::rsqrt(device::fma(total, source.per_column, source.args.eps));
+      const float mean = mean_square(
+          share, source.args.eps,
+          [&](int i, int item, float& sum) {
+            share.held[i] = take(item, share.held[i], old[i], sum);
+          },
+          [&](int64_t item, float& sum) {
+            take(item, input.load(item, true), residual.load(item, adds()), sum);
+          });
+      factor = device::rsqrt(mean);
+      if constexpr (kMayLeaveRange) {
+        const bool under = mean < kMinMeanSquare, over = mean == INFINITY;
+        if (__builtin_expect(share.group.any_in_warp(under || over), false))
+          rescale(share, under, over);
+      }
       share.each_held([&](int i, int item, bool exists) {
         share.held[i] = scaled(share.held[i], weights[i], item, exists);
       });

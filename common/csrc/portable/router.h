@@ -56,31 +56,37 @@ class Router {
     each([&](int i, int) { values[i] = holds(i) ? load_float(logits_ + i * kLanes) : -INFINITY; });
     if (args_.bias.data) load(args_.bias, biases);
     if (args_.soft_cap != 0 || args_.logit_bias.data) adjust(values);
+    uint32_t orders[kEach];
     if (args_.scoring == Scoring::softmax) {
       softmax(values);
+      each([&](int i, int) { orders[i] = device::bits_of(values[i]) + 1; });
+    } else if (args_.scoring == Scoring::sigmoid && !args_.bias.data) {
+      each([&](int i, int) {
+        const float logit = device::fmax(values[i], -INFINITY);
+        values[i] = sigmoid(logit);
+        // order_of() a score, or a negative logit.
+        orders[i] = logit >= kMinSigmoidLogit ? device::bits_of(values[i]) | 0x80000000u
+                                              : ~device::bits_of(logit);
+      });
     } else if (args_.scoring == Scoring::sigmoid) {
       each([&](int i, int) { values[i] = device::fmax(sigmoid(values[i]), 0); });
     } else {
       each([&](int i, int) { values[i] = device::fabs(values[i]) < INFINITY ? values[i] : 0; });
     }
 
-    uint32_t orders[kEach];
     each([&](int i, int expert) { row.weights[expert] = values[i]; });
     if (args_.bias.data || args_.scoring == Scoring::given) {
       each([&](int i, int) { orders[i] = rank_order(values[i] + biases[i]); });
-    } else {
-      each([&](int i, int) { orders[i] = device::bits_of(values[i]) + 1; });
     }
     each([&](int i, int) { orders[i] = holds(i) ? orders[i] : 0; });
     if (args_.groups > 1) row.groups.keep_best(args_, group_size_, orders);
     row.selection.select(group_, orders, args_.k);
   }
 
-  DEVICE void write(const Row& row) {
+  DEVICE void write(Row& row) {
     const uint16_t* chosen = row.selection.chosen;
     const int member = group_.member(), expert = chosen[min(member, args_.k - 1)];
-    const float weight = row.weights[expert];
-    float divisor = 1;
+    float weight = row.weights[expert], divisor = 1;
     if (args_.renormalize) {
       float total = member < args_.k ? weight : 0;
 #pragma unroll 1
@@ -88,6 +94,11 @@ class Router {
         total += row.weights[chosen[slot]];
       const bool few = !Group<kLanes>::kBlock && args_.k <= kFewSlots;
       total = few ? lanes_sum<min(kLanes, kFewSlots)>(total) : group_.sum(total);
+      // The first member has the total, however few lanes made it.
+      const bool outside =
+          (Group<kLanes>::kBlock || member == 0) && !(total >= min_total_ && total < INFINITY);
+      if (__builtin_expect(group_.any_in_warp(outside), false))
+        rescale(row, outside, weight, total);
       if (total > 0) divisor = total;  // a tiny sum has no finite reciprocal
     }
     int32_t padding = 0;
@@ -125,12 +136,15 @@ class Router {
     });
   }
 
+  DEVICE float capped(float logit) const {
+    return args_.soft_cap * device::tanh(logit / args_.soft_cap);
+  }
+
   DEVICE void adjust(float (&logits)[kEach]) const {
-    const float cap = args_.soft_cap;
     float biases[kEach] = {};
     if (args_.logit_bias.data) load(args_.logit_bias, biases);
     each([&](int i, int) {
-      if (cap != 0 && holds(i)) logits[i] = cap * device::tanh(logits[i] / cap);
+      if (args_.soft_cap != 0 && holds(i)) logits[i] = capped(logits[i]);
       logits[i] += biases[i];
     });
   }
@@ -140,10 +154,52 @@ class Router {
     float top = -INFINITY, total = 0, share = 1;
     each([&](int i, int) { top = device::fmax(top, device::fmin(values[i], INFINITY)); });
     top = group_.max(top);
+    if (top == INFINITY) min_total_ = 0;  // its weights stay 0
     each([&](int i, int) { total += values[i] = device::exp(values[i] - top); });
     // Renormalising cancels the total, unless a bias needs the probabilities themselves.
     if (!args_.renormalize || args_.bias.data) share = 1 / group_.sum(total);
     each([&](int i, int) { values[i] = device::fmax(values[i] * share, 0); });
+  }
+
+  // One expert's logit, read again. A NaN counts as -inf.
+  DEVICE float logit_of(int expert) const {
+    float logit = load_float(row_of<T>(args_.logits, token_) + expert);
+    if (args_.soft_cap != 0) logit = capped(logit);
+    if (const auto [data, stride] = args_.logit_bias; data) logit += data[expert * stride];
+    return device::fmax(logit, -INFINITY);
+  }
+
+  // Where a member finds the total `outside` its range, replaces the chosen scores and their total
+  // by numbers in the same ratios. Other rows of the warp keep theirs.
+  DEVICE void rescale(Row& row, bool outside, float& own, float& total) {
+    const bool given = args_.scoring == Scoring::given;
+    const auto each_chosen = [&](auto visit) {
+#pragma unroll 1
+      for (int slot = group_.member(); slot < args_.k; slot += kLanes)
+        visit(row.selection.chosen[slot]);
+    };
+    float top = -INFINITY, sum = 0;
+    bool lost = given;
+    each_chosen([&](int expert) {
+      top = device::fmax(top, logit_of(expert));
+      lost |= row.weights[expert] < 0x1p-126f;
+    });
+    top = group_.max(top);
+    const auto share_of = [&](int expert) {
+      if (given) return row.weights[expert] * kScoreDrop;
+      const float logit = logit_of(expert), ratio = device::fmax(device::exp(logit - top), 0);
+      return args_.scoring == Scoring::sigmoid ? ratio / (1 + device::exp(logit)) : ratio;
+    };
+    each_chosen([&](int expert) { sum += share_of(expert); });
+    sum = group_.sum(sum);
+    const uint32_t any_outside = group_.max(uint32_t{outside}),
+                   any_lost = group_.max(uint32_t{lost});
+    group_.sync();
+    if (!any_outside || !any_lost) return;
+    total = sum;
+    if (!(sum > 0)) return;
+    each_chosen([&](int expert) { row.weights[expert] = share_of(expert); });
+    if (group_.member() < args_.k) own = row.weights[row.selection.chosen[group_.member()]];
   }
 
   struct Outputs {
@@ -165,6 +221,7 @@ class Router {
   int64_t token_;
   int slots_;  // that this group writes
   const T* logits_;
+  float min_total_ = args_.scoring == Scoring::given ? -0x1.fffffep127f : kMinScoreSum;
   Outputs own_;  // of the slot with this member's number
 };
 

@@ -47,11 +47,12 @@ struct PerTensorInCluster : Kernel {
         shared.maxima.gather(senders, [](uint32_t a, uint32_t b) { return max(a, b); }));
     const float scale = device::float_of(bits) / max_of(codec.format);
     if (first == 0) *scale_out = scale;
-    const Times factor = per_tensor_factor(scale);
+    with_reciprocal(scale, [&](auto times) {
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      if (first + i * step < items) codec.store(cursor.to, i * step, held[i], factor);
-    }
+      for (int i = 0; i < kDepth; ++i) {
+        if (first + i * step < items) codec.store(cursor.to, i * step, held[i], times);
+      }
+    });
   }
 };
 
