@@ -98,8 +98,12 @@ def draw_base(rig, batch, columns, dtype):
 
 
 def rounding_slack(low_rank, dtype):
-    """An expand may round the low-rank tensor to the weights' dtype."""
-    return (low_rank.double() - low_rank.to(dtype).double()).abs()
+    """An expand may round low-rank rows to the weights' precision, but not to their range."""
+    rows = low_rank.double()
+    top = rows.abs().nan_to_num(0.0, 0.0).amax(1, keepdim=True)
+    in_range = (torch.finfo(dtype).tiny <= top) & (top <= torch.finfo(dtype).max)
+    scale = torch.where(in_range, 1.0, 2.0 ** (15 - top.frexp().exponent.double()))
+    return (rows - (rows * scale).to(dtype).double() / scale).abs()
 
 
 def assert_delta(got, base, batch, delta, error, offset, accumulate):

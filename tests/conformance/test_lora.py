@@ -15,6 +15,7 @@ from .cases import (
     ladder,
     sweep,
 )
+from .compare import assert_same_bits
 from .lora import batch_of, random_batch
 
 each_op = pytest.mark.parametrize(
@@ -136,6 +137,42 @@ def test_adapter_counts(rig, check, counts):
 
 
 @each_op
+@sweep("token_counts", [20, 33, 200, 1024, 1100, 4100], large_above=200)
+@pytest.mark.parametrize("adapters", [65, 256, 1000, 100_000])
+def test_many_loaded_adapters(rig, check, adapters, token_counts):
+    """Few or many are in use, some of them alike in their low bits, by token or by segment."""
+    few = [-1, adapters, 0, 16 % adapters, 256 % adapters, 65_536 % adapters, adapters - 1]
+    for tokens in token_counts:
+        lengths = lora.uneven_lengths(rig, tokens, 130)
+        for batch in (
+            batch_of(rig, tokens, adapters, rig.random.choices(few, k=tokens)),
+            batch_of(rig, tokens, adapters, [adapters - 1] * tokens),
+            batch_of(rig, tokens, adapters, rig.random.choices(range(adapters), k=130), lengths),
+            random_batch(rig, tokens, adapters),
+        ):
+            check(rig, batch, half_type(rig), *((8, 8) if adapters > 1000 else (32, 128)))
+
+
+@pytest.mark.large
+@each_op
+@pytest.mark.parametrize(("rank", "width"), [(16, 1032), (64, 1032), (72, 520), (17, 1027)])
+def test_tall_tiles_of_few_among_many_adapters(rig, check, rank, width):
+    indices = rig.random.choices([-1, 0, 7, 255, 299], k=2500)
+    check(rig, batch_of(rig, 2500, 300, indices), half_type(rig), rank, width)
+
+
+@each_op
+@each_form
+@sweep("token_counts", [70, 300, 2100], large_above=70)
+def test_unaligned_rows(rig, check, segments, token_counts):
+    """Rows start at every place within 16 bytes, and end at every place too."""
+    for tokens in token_counts:
+        batch, width = random_batch(rig, tokens, 3, segments), 264 if tokens < 100 else 1096
+        for step, rank in enumerate([7, 16, 17, 33, 100, 64, 129, 511]):
+            check(rig, batch, half_type(rig), rank, width + step)
+
+
+@each_op
 @sweep("counts", [0, *ladder(3000)], large_above=33)
 def test_segment_counts(rig, check, counts):
     for segments in counts:
@@ -217,6 +254,49 @@ def test_a_bad_row_or_adapter_spoils_only_its_own_results(rig, segments, token_c
             lora.shrink(rig, batch, x, a)
             lora.expand(rig, batch, low_rank, b, base)
             lora.add_lora(rig, batch, x.nan_to_num(NAN, NAN), a, b, base)
+
+
+@each_form
+@sweep("token_counts", [3, 40, 300, 1100], large_above=40)
+@pytest.mark.parametrize("rank", [5, 16, 64, 104, 136, 512])
+def test_low_rank_rows_outside_the_range_of_fp16(rig, segments, token_counts, rank):
+    """Each adapter's weights bring its rows back into range, and one has rows of every size."""
+    sizes = rig.tensor([1e7, 1e-7, 1.0, 1e-9])
+    for tokens in token_counts:
+        for width, accumulate in [(520, True), (520, False), (515, True)]:
+            batch = random_batch(rig, tokens, 4, segments)
+            b = (
+                rig.normal(4, width, rank).clamp(-2, 2)
+                * rig.tensor([1e-5, 3e4, 1, 3e4])[:, None, None]
+            )
+            low_rank = rig.normal(tokens, rank) * sizes[batch.rows, None]
+            plain = low_rank.clone()
+            for row, factor in enumerate([1e-30, 1e-3, 1e3, 1e20]):
+                low_rank[2 + 3 * row :: 16] *= factor
+            low_rank[1::16, -1] = rig.tensor([3e5, NAN, INF] * tokens)[: len(low_rank[1::16])]
+            base = lora.draw_base(rig, batch, width, torch.float16) / 64
+            got, want = (
+                lora.expand(rig, batch, rows, b.half(), base, 0, accumulate)
+                for rows in (low_rank, plain)
+            )
+            same = (low_rank == plain).all(1)
+            assert_same_bits(got[same], want[same], "a row changed its neighbour")
+
+
+@each_form
+@each_regime
+@pytest.mark.parametrize(
+    ("x", "a", "b", "want"), [(40, 0.5, 2**-12, 320), (2**-20, 2**-20, 2**15, 2**-9)]
+)
+def test_add_lora_of_a_low_rank_row_outside_fp16(rig, segments, token_counts, x, a, b, want):
+    def full(value, *shape):
+        return rig.tensor(value, torch.float16).expand(shape)
+
+    for tokens in token_counts:
+        batch = random_batch(rig, tokens, 1, segments)
+        operands = full(x, tokens, 4096), full(a, 1, 16, 4096), full(b, 1, 1024, 16)
+        got = lora.add_lora(rig, batch, *operands, full(0, tokens, 1024))
+        assert got[~batch.idle].eq(want).all()
 
 
 @each_form

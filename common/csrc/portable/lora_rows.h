@@ -7,10 +7,13 @@
 
 namespace llm_kernels {
 
+constexpr int kMaxGroupedAdapters = 255;  // whose tokens a block can count for itself
+
 // Kernels scan up to 128 segments for themselves. Many short ones are better served by token too,
-// since that groups the rows of one adapter.
+// since that groups the rows of one adapter, unless grouping takes one more launch.
 inline bool needs_spreading(const LoraRows& rows) {
-  const bool short_segments = rows.segments > 32 && rows.tokens < 8 * rows.segments;
+  const bool short_segments =
+      rows.segments > 32 && rows.tokens < 8 * rows.segments && rows.adapters <= kMaxGroupedAdapters;
   return rows.segmented && (rows.segments > 128 || short_segments);
 }
 

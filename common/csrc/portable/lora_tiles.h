@@ -1,15 +1,20 @@
 // Tiles of rows that share an adapter, for kernels on matrix units.
 #pragma once
 
-#include "portable/lora_rows.h"
+#include "portable/lora_sort.h"
 
 namespace llm_kernels {
 
-constexpr int kMaxGroupedAdapters = 255;
-constexpr int kWindow = 1024;  // tokens that are grouped by adapter at a time
+// Each adapter adds a slot to each window. With more than these, in several windows, it is cheaper
+// to sort once than to have every block count, only to find its slot empty.
+constexpr int kFewAdapters = 64;
 
-inline bool can_tile(const LoraRows& rows) {
-  return rows.segmented || rows.adapters <= kMaxGroupedAdapters;
+// Whether prepared() rows need sort_tiles().
+inline bool needs_sorting(const LoraRows& rows, const Context& context) {
+  if (rows.segmented) return false;
+  // A warp groups its tokens by keys of 31 bits, of which 8 number the tile.
+  if (rows.tokens <= device::traits(context).warp) return rows.adapters >= 1 << 23;
+  return rows.adapters > (rows.tokens > kWindow ? kFewAdapters : kMaxGroupedAdapters);
 }
 
 // About how many tiles the rows make if they are spread evenly: each run ends in half a tile.
@@ -34,11 +39,13 @@ struct Tile {
 
 // Deals the rows into tiles of up to kRows, with no launch and no memory of its own: the host
 // counts slots for the worst case, and each block works out what its slot holds. Segments are cut
-// into tiles. Tokens are grouped by adapter within windows, which keeps the work linear.
+// into tiles. Tokens are grouped by adapter within windows, which keeps the work linear. If they
+// are sorted already, a block looks its slot up.
 template <int kRows, int kThreads>
 class Tiler {
  public:
   static constexpr int kShortWindow = 256;
+  static_assert(kRows <= kThreads && kRows < 1 << (kLeastHeightLog + kHeights));
 
   struct Shared {
     int32_t counts[kMaxGroupedAdapters + 1];  // of the window's tokens, by adapter + 1
@@ -57,14 +64,17 @@ class Tiler {
     }
   };
 
-  // `tile_rows` is a power of two.
-  explicit Tiler(const LoraRows& rows, int tile_rows = kRows)
+  // `tile_rows` is a power of two, from 16 on. Of sorted rows, `adapters` need only bound how many
+  // are in use.
+  Tiler(const LoraRows& rows, const SortedTiles& sorted, int tile_rows = kRows)
       : rows_(rows),
         height_(tile_rows),
         height_log_(ceil_log2(tile_rows)),
         window_slots_(rows.segmented
                           ? max_tiles(rows.tokens, rows.segments + 1)
-                          : max_tiles(min<int64_t>(rows.tokens, kWindow), rows.adapters + 1)) {}
+                          : max_tiles(min<int64_t>(rows.tokens, kWindow), rows.adapters + 1)),
+        order_(sorted.order),
+        tiles_(order_ ? sorted.tiles + (height_log_ - kLeastHeightLog) * rows.tokens : nullptr) {}
 
   int64_t slots() const {
     if (rows_.segmented) return window_slots_.value();
@@ -88,6 +98,7 @@ class Tiler {
 
   DEVICE Tile find(const Query& query, Shared& shared) const {
     Tile tile = rows_.segmented             ? cut_segments(query)
+                : order_                    ? look_up(query, shared)
                 : tokens() <= device::kWarp ? group_warp(query, shared)
                 : tokens() <= kShortWindow  ? group_window<kShortWindow / kThreads>(query, shared)
                                             : group_window<kWindow / kThreads>(query, shared);
@@ -141,6 +152,16 @@ class Tiler {
     }
   }
 
+  DEVICE Tile look_up(const Query& query, Shared& shared) const {
+    const SortedTiles::Entry tile = tiles_[query.first_token + query.slot];
+    if (tile.size == 0) return {};
+    if (device::thread() < tile.size) {
+      shared.rows[device::thread()] = order_[query.first_token + tile.place + device::thread()];
+    }
+    device::barrier();
+    return {tile.adapter, tile.size};
+  }
+
   DEVICE int32_t bucket_of(int64_t index) const {
     return or_none(index, int32_t(rows_.adapters)) + 1;
   }
@@ -151,7 +172,10 @@ class Tiler {
     const bool present = lane() < tokens();
     const int32_t bucket = bucket_of(present ? query.entries.index.read() : -1);
     device::LaneMask same = device::ballot(present) & lanes_matching<4>(bucket);
-    if (rows_.adapters >= 16) same &= lanes_matching<4>(bucket >> 4);
+#pragma unroll 1
+    for (int bit = 4; int32_t(rows_.adapters) >> bit; bit += 4) {
+      same &= lanes_matching<4>(bucket >> bit);
+    }
     const uint32_t rank = device::count_lanes(same & lanes_below());
     const bool opens = present && (rank & (height_ - 1)) == 0;
     const int opened = device::count_lanes(device::ballot(opens) & lanes_below());
@@ -223,6 +247,8 @@ class Tiler {
   LoraRows rows_;
   int32_t height_, height_log_;
   Divisor window_slots_;
+  const int32_t* order_;
+  const SortedTiles::Entry* tiles_;
 };
 
 }  // namespace llm_kernels

@@ -38,7 +38,7 @@ DEVICE int32_t fragment_token(const Tile& tile, int m) {
 template <class Args>
 bool suits_mfma(const Args& args, const Context& context) {
   return device::has_mfma(context) && args.rows.tokens > 8 && args.type != Float::f32 &&
-         wide_operands(args) && can_tile(args.rows);
+         wide_operands(args);
 }
 
 }  // namespace llm_kernels

@@ -1,4 +1,5 @@
 #include "fragments.h"
+#include "portable/lora_range.h"
 
 namespace llm_kernels {
 namespace {
@@ -18,14 +19,25 @@ struct MfmaExpand : Kernel {
   Pieces pieces;
   Divisor piece_count;
 
-  DEVICE Pack<T, 8> load_low_rank(const LoraSlice& slice, int32_t token, int rank) const {
+  DEVICE Pack<T, 8> load_low_rank(const LoraSlice& slice, int32_t token, int rank,
+                                  float scale) const {
     const bool present = rank < slice.rank;
     if (args.low_rank_type != Float::f32) {
       return Pack<T, 8>::load_or_zeros(row_of<T>(slice.low_rank, token) + rank, present);
     }
     const auto f =
         Pack<float, 8>::load_or_zeros(row_of<float>(slice.low_rank, token) + rank, present);
-    return Pack<T, 8>::round({f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7]});
+    return Pack<T, 8>::of([&](int i) { return f[i] * scale; });
+  }
+
+  DEVICE float row_scale(const LoraSlice& slice, int32_t token) const {
+    if (!std::is_same_v<T, F16> || args.low_rank_type != Float::f32) return 1;
+    float top = 0;
+    for (int rank = 8 * fragment_part(); rank < slice.rank; rank += kChunk) {
+      top = top_magnitude(Pack<float, 8>::load(row_of<float>(slice.low_rank, token) + rank), top);
+    }
+    top = device::fmax(top, shuffle_xor(top, 16));
+    return range_scale(device::fmax(top, shuffle_xor(top, 32)));
   }
 
   DEVICE void operator()(Shared& shared) const {
@@ -43,14 +55,15 @@ struct MfmaExpand : Kernel {
     };
 
     int32_t tokens[kRowTiles];
-    float sums[kRowTiles][2][4];
+    float sums[kRowTiles][2][4], scales[kRowTiles];
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) {
       tokens[m] = fragment_token(tile, m);
       const auto old = Pack<T, 8>::load_or_zeros(row_of<T>(slice.full, tokens[m]) + out_column,
                                                  args.accumulate && owns(m));
+      scales[m] = row_scale(slice, tokens[m]);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[m][i / 4][i % 4] = old[i];
+      for (int i = 0; i < 8; ++i) sums[m][i / 4][i % 4] = old[i] * scales[m];
     }
 
     for (int first = 0; first < slice.rank; first += kChunk) {
@@ -65,7 +78,7 @@ struct MfmaExpand : Kernel {
 #pragma unroll
       for (int m = 0; m < kRowTiles; ++m) {
         if (16 * m >= tile.size) break;
-        const Pack<T, 8> low_rank = load_low_rank(slice, tokens[m], rank);
+        const Pack<T, 8> low_rank = load_low_rank(slice, tokens[m], rank, scales[m]);
 #pragma unroll
         for (int n = 0; n < 2; ++n) multiply_chunk(sums[m][n], weights[n], low_rank);
       }
@@ -75,7 +88,7 @@ struct MfmaExpand : Kernel {
     for (int m = 0; m < kRowTiles; ++m) {
       float values[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = sums[m][i / 4][i % 4];
+      for (int i = 0; i < 8; ++i) values[i] = sums[m][i / 4][i % 4] * inverse_scale(scales[m]);
       if (owns(m)) Pack<T, 8>::round(values).store(row_of<T>(slice.full, tokens[m]) + out_column);
     }
   }
@@ -89,10 +102,10 @@ bool suits_tiles(const ExpandArgs& args, const Context& context) {
          });
 }
 
-void launch_tiles(const ExpandArgs& args, Pairing, Context& context) {
+void launch_tiles(const ExpandArgs& args, const SortedTiles& sorted, Pairing, Context& context) {
   with_half_type(args.type, [&](auto element) {
     using Chosen = MfmaExpand<decltype(element)>;
-    const typename Chosen::Rows tiler(args.rows);
+    const typename Chosen::Rows tiler(args.rows, sorted);
     const Pieces pieces(
         args, [](const LoraSlice& slice) { return ceil_div(slice.width, Chosen::kColumns); });
     device::launch(Chosen{{}, args, tiler, pieces, Divisor(pieces.total())},

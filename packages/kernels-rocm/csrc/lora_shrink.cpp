@@ -98,12 +98,13 @@ struct LargeTiles {
 };
 
 template <class Config>
-void launch_shrink_tiles(const ShrinkArgs& args, const Pieces& ranks, Context& context) {
+void launch_shrink_tiles(const ShrinkArgs& args, const SortedTiles& sorted, const Pieces& ranks,
+                         Context& context) {
   with_half_type(args.type, [&](auto element) {
     using Chosen = MfmaShrink<decltype(element), Config>;
     const Chosen kernel{{},
                         args,
-                        typename Chosen::Rows(args.rows),
+                        typename Chosen::Rows(args.rows, sorted),
                         ranks,
                         Divisor(ceil_div(ranks.total(), Config::kRanks))};
     device::launch(kernel, kernel.tiler.slots() * kernel.rank_blocks.value(), kTileThreads,
@@ -117,15 +118,15 @@ bool suits_tiles(const ShrinkArgs& args, const Context& context) {
   return suits_mfma(args, context);
 }
 
-void launch_tiles(const ShrinkArgs& args, Pairing, Context& context) {
+void launch_tiles(const ShrinkArgs& args, const SortedTiles& sorted, Pairing, Context& context) {
   const Pieces ranks(args, [](const LoraSlice& slice) { return slice.rank; });
   // Large tiles read less, once there are enough of them for every compute unit.
   const int64_t large_tiles =
       ceil_div(args.rows.tokens, LargeTiles::kRows) * ceil_div(ranks.total(), LargeTiles::kRanks);
   if (ranks.total() > 32 && large_tiles >= sm_count(context)) {
-    launch_shrink_tiles<LargeTiles>(args, ranks, context);
+    launch_shrink_tiles<LargeTiles>(args, sorted, ranks, context);
   } else {
-    launch_shrink_tiles<SmallTiles>(args, ranks, context);
+    launch_shrink_tiles<SmallTiles>(args, sorted, ranks, context);
   }
 }
 

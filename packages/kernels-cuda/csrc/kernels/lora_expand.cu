@@ -1,3 +1,5 @@
+#include "kernels/lora_ragged_expand.h"
+#include "kernels/lora_staging.h"
 #include "kernels/lora_strides.h"
 #include "portable/lora_tuned.h"
 #include "ptx/load.h"
@@ -13,9 +15,6 @@ constexpr int kMaxTileRows = 128, kMaxLightTileRows = 64;
 // Up to here, a tile is a step or two, and more warps on it start sooner.
 constexpr int kFewTokens = 512;
 
-constexpr int kGroup = 32;  // columns, and
-constexpr int kChunk = 32;  // ranks, that a 16-byte access by each lane covers
-
 // On an H200 the portable kernel is 0.4 to 0.8 us ahead up to here, and over 1 us behind at twice
 // this.
 constexpr int kUntiledProductsPerSm = 16384;
@@ -23,18 +22,10 @@ constexpr int kUntiledProductsPerSm = 16384;
 // Two of the tallest tiles. With more, accesses of whole cache lines gain on an H200.
 constexpr int kOneWaveOutputsPerSm = 2 * kMaxTileRows * 256;
 
-// Whether registers hold the weights of all ranks, or load them in turn, or do that an element at a
-// time.
-enum class Operands { held, in_turn, unaligned };
-
-// Eight elements, of which the first `count` exist.
-template <bool kAligned, class T>
+// Eight elements, or zeros unless `count` is positive.
+template <class T>
 DEVICE Pack<T, 8> load_eight(const T* from, int count) {
-  if constexpr (kAligned) {
-    return Pack<T, 8>::load_or_zeros(from, count > 0);
-  } else {
-    return Pack<T, 8>::of([&](int i) { return Pack<T, 1>::load_or_zeros(from + i, i < count)[0]; });
-  }
+  return Pack<T, 8>::load_or_zeros(from, count > 0);
 }
 
 template <class T, class From>
@@ -53,35 +44,31 @@ DEVICE Pack<T, 8> rounded(const Pack<From, 8>& pack) {
 // bytes, and move straight between global memory and registers. Only the low-rank rows, which all
 // warps need, pass through shared memory. Registers hold kChunks chunks of the weights. Copying the
 // whole tile into shared memory first is 1 to 10% slower.
-template <class T, class Config, Operands kOperands>
+template <class T, class Config>
 struct TileExpand : Kernel {
   static constexpr int kWarps = Config::kWarps, kGroups = Config::kGroups;
   static constexpr int kChunks = Config::kChunks, kAhead = Config::kAhead;
-  static constexpr bool kHeld = kOperands == Operands::held;
-  static constexpr bool kAligned = kOperands != Operands::unaligned, kLines = kGroups == 2;
+  static constexpr bool kLines = kGroups == 2;
   // Chunks of 16 low-rank rows that a warp loads at once.
-  static constexpr int kBatch = kHeld && kGroups * kChunks > 1 ? 2 : 1;
+  static constexpr int kBatch = kGroups * kChunks > 1 ? 2 : 1;
   static constexpr int kThreads = kWarps * device::kWarp;
   static constexpr int kRegisters = kGroups * (8 * kAhead + 16 * kChunks + 16) + 32;
   static constexpr int kResidentBlocks = 65536 / kThreads / kRegisters;
   static constexpr int kColumns = kWarps * kGroups * kGroup;
 
-  struct alignas(16) Fragment {
-    uint32_t words[4];
-  };
-  using Staged = Fragment[2][device::kWarp];  // one chunk of 16 low-rank rows
   using Weights = Pack<T, 8>[kGroups][kChunks][4];
   using Step = Pack<T, 8>[2][kGroups];
   using Rows = Tiler<kMaxTileRows, kThreads>;
   struct alignas(16) Shared {  // the staged chunks follow
     typename Rows::Shared rows;
+    float scales[kMaxTileRows];
   };
 
   ExpandArgs args;
   Pairing pairing;
   Rows tiler;
   Pieces pieces;
-  Divisor piece_count, chunks;
+  Divisor piece_count;
 
   // Column c of fragment n is the group's column 8 * (c / 2) + 2 * n + c % 2. `columns` and `ranks`
   // count from the lane's first.
@@ -92,29 +79,26 @@ struct TileExpand : Kernel {
       const T* row = nth_row(from, g * kGroup + 2 * n, stride);
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) {
-        to[g][c][n] =
-            load_eight<kAligned>(row + c * kChunk, g * kGroup < columns ? ranks - c * kChunk : 0);
+        to[g][c][n] = load_eight(row + c * kChunk, g * kGroup < columns ? ranks - c * kChunk : 0);
       }
     }
   }
 
-  DEVICE int chunk_count() const { return kHeld ? kChunks : int(chunks.value()); }
-
   template <class LowRank>
   DEVICE void stage(const LoraSlice& slice, const Tile& tile, Staged* staged) const {
-    const int jobs = unsigned(tile.size + 15) / 16 * chunk_count();
+    const int jobs = unsigned(tile.size + 15) / 16 * kChunks;
 #pragma unroll 1
     for (int first_job = warp(); first_job < jobs; first_job += kBatch * kWarps) {
       Pack<LowRank, 8> loaded[kBatch][2];
 #pragma unroll
       for (int i = 0; i < 2 * kBatch; ++i) {
         const int b = i / 2, half = i % 2, job = first_job + b * kWarps;
-        const int step = kHeld ? unsigned(job) / kChunks : chunks.divide(job).whole;
-        const int rank = (job - step * chunk_count()) * kChunk + fragment_part() * 8;
+        const int step = unsigned(job) / kChunks;
+        const int rank = (job - step * kChunks) * kChunk + fragment_part() * 8;
         const int row = tile.row(min(step * 16 + half * 8 + fragment_row(), tile.size - 1));
         const LowRank* first = static_cast<const LowRank*>(slice.low_rank.data) + rank;
-        loaded[b][half] = load_eight<kAligned>(nth_row(first, row, slice.low_rank.stride),
-                                               b == 0 || job < jobs ? slice.rank - rank : 0);
+        loaded[b][half] = load_eight(nth_row(first, row, slice.low_rank.stride),
+                                     b == 0 || job < jobs ? slice.rank - rank : 0);
       }
       if constexpr (kBatch > 1) device::keep_load_order();
       // Rounding only those that exist has the next loads wait for the weights, which costs 4%.
@@ -135,12 +119,46 @@ struct TileExpand : Kernel {
     }
   }
 
-  static DEVICE void multiply(const Staged* staged, int count, const Weights& weights,
+  // The same from fp32 to fp16. A warp takes all chunks of eight rows, to find their scales.
+  DEVICE void stage_scaled(const LoraSlice& slice, const Tile& tile, Staged* staged,
+                           float* scales) const {
+    constexpr int kOctets = 2 * kBatch / kChunks;  // that a warp loads at once
+    const int octets = unsigned(tile.size + 15) / 16 * 2, ranks = slice.rank - fragment_part() * 8;
+    const float* first = static_cast<const float*>(slice.low_rank.data) + fragment_part() * 8;
+#pragma unroll 1
+    for (int first_octet = warp(); first_octet < octets; first_octet += kOctets * kWarps) {
+      Pack<float, 8> loaded[kOctets][kChunks];
+#pragma unroll
+      for (int i = 0; i < kOctets * kChunks; ++i) {
+        const int b = i / kChunks, c = i % kChunks, octet = first_octet + b * kWarps;
+        const int row = tile.row(min(8 * octet + fragment_row(), tile.size - 1));
+        loaded[b][c] = load_eight(nth_row(first, row, slice.low_rank.stride) + c * kChunk,
+                                  b == 0 || octet < octets ? ranks - c * kChunk : 0);
+      }
+      device::keep_load_order();
+#pragma unroll
+      for (int b = 0; b < kOctets; ++b) {
+        const unsigned octet = first_octet + b * kWarps;
+        if (b > 0 && octet >= octets) break;
+        float top = 0;
+#pragma unroll
+        for (const auto& pack : loaded[b]) top = top_magnitude(pack, top);
+        const float scale = row_scale(top);
+        if (fragment_part() == 0) scales[8 * octet + fragment_row()] = scale;
+#pragma unroll
+        for (int c = 0; c < kChunks; ++c) {
+          stage_half(staged[octet / 2 * kChunks + c], octet % 2,
+                     Pack<T, 8>::of([&](int i) { return loaded[b][c][i] * scale; }));
+        }
+      }
+    }
+  }
+
+  static DEVICE void multiply(const Staged* staged, const Weights& weights,
                               float (&sums)[kGroups][4][4]) {
 #pragma unroll
     for (int i = 0; i < 2 * kChunks; ++i) {
       const int c = i / 2, half = i % 2;
-      if (!kHeld && c > 0 && c >= count) break;
       const Fragment left = staged[c][half][lane()];
 #pragma unroll
       for (int j = 0; j < 4 * kGroups; ++j) {
@@ -214,8 +232,13 @@ struct TileExpand : Kernel {
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) load(old[i], 16 * i);
     pairing.second_awaits_first();
-    args.low_rank_type == Float::f32 ? stage<float>(slice, tile, staged)
-                                     : stage<T>(slice, tile, staged);
+    const bool scaled = std::is_same_v<T, F16> && args.low_rank_type == Float::f32;
+    if constexpr (std::is_same_v<T, F16>) {
+      scaled ? stage_scaled(slice, tile, staged, shared.scales) : stage<T>(slice, tile, staged);
+    } else {
+      args.low_rank_type == Float::f32 ? stage<float>(slice, tile, staged)
+                                       : stage<T>(slice, tile, staged);
+    }
     device::barrier();
 
 #pragma unroll 1
@@ -235,18 +258,17 @@ struct TileExpand : Kernel {
         }
         load(packs, row + 16 * kAhead);
 
-        if constexpr (kHeld) {
-          multiply(staged, chunk_count(), weights, sums);
-        } else {
-#pragma unroll 1
-          for (int first = 0; first < chunk_count(); first += kChunks) {
-            if (chunk_count() > kChunks && (row > 0 || first > 0)) {
-              load_weights(weights_at + first * kChunk, stride, width - weight_column,
-                           ranks - first * kChunk, weights);
-            }
-            multiply(staged + first, chunk_count() - first, weights, sums);
+        const auto rescale = [&](bool back) {
+#pragma unroll
+          for (int i = 0; i < 16 * kGroups; ++i) {
+            const int group = i / 16, half = i / 8 % 2, column = i % 8;
+            const float scale = shared.scales[row + 8 * half + fragment_row()];
+            sum(half, group, column) *= back ? inverse_scale(scale) : scale;
           }
-        }
+        };
+        if (scaled) rescale(false);
+        multiply(staged, weights, sums);
+        if (scaled) rescale(true);
 
         Step results;  // the epilogue
 #pragma unroll
@@ -260,7 +282,7 @@ struct TileExpand : Kernel {
           if (exists) pack.store(to);
         });
         if ((row += 16) >= tile.size) return;
-        staged += chunk_count();
+        staged += kChunks;
       }
     }
   }
@@ -282,29 +304,26 @@ struct Rank128 {
   static constexpr int kWarps = 8, kGroups = 1, kChunks = 4, kAhead = 2;
 };
 
-template <class Config, Operands kOperands = Operands::held>
-void launch_config(const ExpandArgs& args, Pairing pairing, Context& context) {
+template <class Config>
+void launch_config(const ExpandArgs& args, const SortedTiles& sorted, Pairing pairing,
+                   Context& context) {
   constexpr int kChunks = Config::kChunks;
   with_half_type(args.type, [&](auto element) {
-    using Chosen = TileExpand<decltype(element), Config, kOperands>;
+    using Chosen = TileExpand<decltype(element), Config>;
     const Pieces pieces(
         args, [](const LoraSlice& slice) { return ceil_div(slice.width, Chosen::kColumns); });
-    const Divisor chunks(Chosen::kHeld ? kChunks : ceil_div(top_rank(args), kChunk));
-    const auto staged_bytes = [&](int rows) {
-      return rows / 16 * chunks.value() * sizeof(typename Chosen::Staged);
-    };
     const bool light = args.rows.segmented && (kChunks == 1 || Chosen::kLines);
     const double wave = one_wave(args.rows) * Chosen::kResidentBlocks * sm_count(context);
     // The heaviest weights repay two steps even where that leaves SMs idle.
     int rows = kChunks == 4 && 2 * args.rows.tokens > kFewTokens ? 32 : 16;
-    while (rows < (light ? kMaxLightTileRows : kMaxTileRows) && staged_bytes(2 * rows) <= 32768 &&
+    while (rows < (light ? kMaxLightTileRows : kMaxTileRows) &&
            likely_tiles(args.rows, rows) * pieces.total() > wave) {
       rows *= 2;
     }
-    const typename Chosen::Rows tiler(args.rows, rows);
-    device::launch(Chosen{{}, args, pairing, tiler, pieces, Divisor(pieces.total()), chunks},
+    const typename Chosen::Rows tiler(args.rows, sorted, rows);
+    device::launch(Chosen{{}, args, pairing, tiler, pieces, Divisor(pieces.total())},
                    {tiler.slots() * pieces.total(), Chosen::kThreads,
-                    sizeof(typename Chosen::Shared) + staged_bytes(rows)},
+                    sizeof(typename Chosen::Shared) + rows / 16 * kChunks * sizeof(Staged)},
                    context);
   });
 }
@@ -313,29 +332,28 @@ void launch_config(const ExpandArgs& args, Pairing pairing, Context& context) {
 
 bool suits_tiles(const ExpandArgs& args, const Context& context) {
   int64_t weights = 0;
-  const bool wide_output = all_slices(args, [&](const LoraSlice& slice) {
-    weights += slice.width * slice.rank;
-    return wide_rows(args.type, slice.full, slice.width);
-  });
+  for (int i = 0; i < args.slice_count; ++i) weights += args.slices[i].width * args.slices[i].rank;
   return double(weights) * args.rows.tokens > kUntiledProductsPerSm * sm_count(context) &&
-         args.type != Float::f32 && wide_output && short_strides(args) && can_tile(args.rows);
+         args.type != Float::f32 && short_strides(args);
 }
 
-void launch_tiles(const ExpandArgs& args, Pairing pairing, Context& context) {
-  if (!wide_operands(args))
-    return launch_config<Rank32, Operands::unaligned>(args, pairing, context);
+void launch_tiles(const ExpandArgs& args, const SortedTiles& sorted, Pairing pairing,
+                  Context& context) {
+  const bool wide_output = all_slices(
+      args, [&](const LoraSlice& slice) { return wide_rows(args.type, slice.full, slice.width); });
   const int rank = top_rank(args);
-  if (rank > 128) return launch_config<Rank128, Operands::in_turn>(args, pairing, context);
-  if (rank > 64) return launch_config<Rank128>(args, pairing, context);
+  if (rank > 128 || !wide_output || !wide_operands(args))
+    return launch_ragged(args, sorted, pairing, context);
+  if (rank > 64) return launch_config<Rank128>(args, sorted, pairing, context);
   if (rank > 32) {
     const Pieces columns(args, [](const LoraSlice& slice) { return slice.width; });
     const bool streams = double(columns.total()) * args.rows.tokens >
                          double(kOneWaveOutputsPerSm) * sm_count(context);
-    if (streams) return launch_config<Rank64Streaming>(args, pairing, context);
-    return launch_config<Rank64>(args, pairing, context);
+    if (streams) return launch_config<Rank64Streaming>(args, sorted, pairing, context);
+    return launch_config<Rank64>(args, sorted, pairing, context);
   }
-  if (args.rows.tokens <= kFewTokens) return launch_config<Rank32>(args, pairing, context);
-  launch_config<Rank32Streaming>(args, pairing, context);
+  if (args.rows.tokens <= kFewTokens) return launch_config<Rank32>(args, sorted, pairing, context);
+  launch_config<Rank32Streaming>(args, sorted, pairing, context);
 }
 
 bool launch_tuned(const ExpandArgs& args, Context& context) { return try_tiles(args, context); }

@@ -162,6 +162,7 @@ constexpr double kOneClusteredWave = 0.85;
 // What the plans for one call have in common.
 struct Job {
   const ShrinkArgs& args;
+  const SortedTiles& sorted;
   Pairing pairing;
   Context& context;
   Pieces ranks;
@@ -201,7 +202,7 @@ class Plan {
     const int block_columns = int(round_up(ceil_div(units_, 1 << split_log_), 2)) * kUnit;
     with_half_type(job_.args.type, [&](auto element) {
       using Chosen = TileShrink<decltype(element), Feed>;
-      const typename Chosen::Rows tiler(job_.args.rows);
+      const typename Chosen::Rows tiler(job_.args.rows, job_.sorted);
       device::launch(Chosen{{},
                             job_.args,
                             job_.pairing,
@@ -242,6 +243,12 @@ struct TwoPerSm {
 struct ThreePerSm {
   static constexpr int kRanks = 64, kBands = 2, kTurns = 2, kStages = 5, kResidentBlocks = 3;
 };
+struct ShiftedRank16 {
+  static constexpr int kRanks = 16, kBands = 1, kTurns = 4, kStages = 4, kResidentBlocks = 3;
+};
+struct ShiftedRank32 {
+  static constexpr int kRanks = 32, kBands = 2, kTurns = 4, kStages = 4, kResidentBlocks = 2;
+};
 
 // On an H200 the portable kernel takes 1.2 to 3.2 us up to here, and a tile 2.0 to 3.5.
 constexpr int kUntiledOutputsPerSm = 8;
@@ -251,15 +258,20 @@ constexpr int kUntiledOutputsPerSm = 8;
 bool suits_tiles(const ShrinkArgs& args, const Context& context) {
   const Pieces ranks(args, [](const LoraSlice& slice) { return slice.rank; });
   return args.rows.tokens * ranks.total() > kUntiledOutputsPerSm * sm_count(context) &&
-         args.type != Float::f32 && wide_operands(args) && short_strides(args) &&
-         can_tile(args.rows);
+         args.type != Float::f32 && short_strides(args);
 }
 
 // Small tiles have the lowest latency, as long as clusters can split them within one wave. Larger
 // ones read the operands less often. The loads at which they take over are measured on an H200.
-void launch_tiles(const ShrinkArgs& args, Pairing pairing, Context& context) {
-  const Job job{args, pairing, context, {args, [](const LoraSlice& slice) { return slice.rank; }}};
+void launch_tiles(const ShrinkArgs& args, const SortedTiles& sorted, Pairing pairing,
+                  Context& context) {
+  const Job job{
+      args, sorted, pairing, context, {args, [](const LoraSlice& slice) { return slice.rank; }}};
   const int64_t ranks = job.ranks.total();
+  if (!wide_operands(args)) {
+    if (ranks <= 16) return Plan<ShiftedFeed<ShiftedRank16>>(job).launch();
+    return Plan<ShiftedFeed<ShiftedRank32>>(job).launch();
+  }
   const Plan<DirectFeed> direct(job);
   if (direct.unsplit_load() <= (ranks <= 16 ? 0.55 : 0.21)) return direct.launch();
   // More than two of these blocks on an SM do not repay a split.

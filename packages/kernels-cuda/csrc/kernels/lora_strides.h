@@ -13,7 +13,7 @@ DEVICE T* nth_row(T* first, int32_t row, int64_t stride) {
 
 inline bool short_strides(const LoraTensors& tensors) {
   return all_slices(tensors, [](const LoraSlice& slice) {
-    return (slice.full.stride | slice.low_rank.stride | slice.row_stride | slice.width) < 1 << 24;
+    return (slice.full.stride | slice.low_rank.stride | slice.row_stride | slice.width) < 1 << 29;
   });
 }
 

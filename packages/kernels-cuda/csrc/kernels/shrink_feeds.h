@@ -1,9 +1,10 @@
-// Two ways for a block of a shrink to bring its operands to the tensor cores.
+// Three ways for a block of a shrink to bring its operands to the tensor cores.
 //
 // The tile's rows form kBands bands, in each of which kTurns warps take turns along the hidden
 // dimension. A thread loads 16 bytes of every kPassRows-th row, from own_row() and own_column() on.
 #pragma once
 
+#include "kernels/lora_granules.h"
 #include "ptx/load.h"
 #include "ptx/mma.h"
 
@@ -55,7 +56,7 @@ struct Sources {
   }
 };
 
-// What a block multiplies. `columns` is a multiple of 8, and may be 0.
+// What a block multiplies. `columns` may be 0. Only a ShiftedFeed takes other than a multiple of 8.
 struct Extent {
   int rows, ranks, columns;
 };
@@ -110,6 +111,29 @@ struct DirectFeed {
   }
 };
 
+// Passes over `columns` through a ring of stages. request(stage, column) starts the copies into a
+// stage, and use(stage) follows when they have arrived. Leaves the shared memory free for other
+// use.
+template <int kStages, int kColumns, class Request, class Use>
+DEVICE void run_ring(int columns, Request request, Use use) {
+  const auto fill = [&](int stage, int column) {
+    if (column < columns) request(stage, column);
+    cp_async_commit();
+  };
+#pragma unroll
+  for (int stage = 0; stage < kStages - 1; ++stage) fill(stage, stage * kColumns);
+#pragma unroll 1
+  for (int column = 0, stage = 0, spent = kStages - 1; column < columns; column += kColumns) {
+    cp_async_wait<kStages - 2>();
+    device::barrier();
+    fill(spent, column + (kStages - 1) * kColumns);
+    use(stage);
+    spent = stage;
+    stage = stage == kStages - 1 ? 0 : stage + 1;
+  }
+  device::barrier();
+}
+
 // Through a ring of kStages stages in shared memory, each with a unit for every turn. Loads stay in
 // flight while the warps multiply, and take whole cache lines.
 template <class Config>
@@ -126,38 +150,26 @@ struct StagedFeed : Config {
   static DEVICE int own_row() { return unsigned(device::thread()) / kPacks; }
   static DEVICE int own_column() { return unsigned(device::thread()) % kPacks * 8; }
 
-  // Leaves the shared memory free for other use.
   template <class T, class From, class Sums>
   static DEVICE void multiply(const From& from, const Extent& extent, Shared<T>& shared,
                               Sums& sums) {
     const auto request = [&](int stage, int column) {
-      if (column < extent.columns) {
-        const bool present = column + own_column() < extent.columns;
-        Pack<T, 8>* to = &shared.stages[stage][own_row()][place(own_row(), own_column() / 8)];
+      const bool present = column + own_column() < extent.columns;
+      Pack<T, 8>* to = &shared.stages[stage][own_row()][place(own_row(), own_column() / 8)];
 #pragma unroll
-        for (int row = 0; row < kRows; row += kPassRows) {
-          cp_async(to + row * kPacks, from.rows[row / kPassRows] + column,
-                   present && row + own_row() < extent.rows);
-        }
-#pragma unroll
-        for (int rank = 0; rank < kRanks; rank += kPassRows) {
-          cp_async(to + (kRows + rank) * kPacks, from.weights[rank / kPassRows] + column,
-                   present && rank + own_row() < extent.ranks);
-        }
+      for (int row = 0; row < kRows; row += kPassRows) {
+        cp_async(to + row * kPacks, from.rows[row / kPassRows] + column,
+                 present && row + own_row() < extent.rows);
       }
-      cp_async_commit();
-    };
 #pragma unroll
-    for (int stage = 0; stage < kStages - 1; ++stage) request(stage, stage * kColumns);
-
+      for (int rank = 0; rank < kRanks; rank += kPassRows) {
+        cp_async(to + (kRows + rank) * kPacks, from.weights[rank / kPassRows] + column,
+                 present && rank + own_row() < extent.ranks);
+      }
+    };
     const int first_row = first_band_row<StagedFeed>();
     const int pack = place(fragment_row(), warp() / kBands * 4 + fragment_part());
-#pragma unroll 1
-    for (int column = 0, stage = 0, spent = kStages - 1; column < extent.columns;
-         column += kColumns) {
-      cp_async_wait<kStages - 2>();
-      device::barrier();
-      request(spent, column + (kStages - 1) * kColumns);
+    run_ring<kStages, kColumns>(extent.columns, request, [&](int stage) {
       typename Sums::Unit unit;
 #pragma unroll
       for (int i = 0; i < kRows / kBands / 8; ++i)
@@ -166,15 +178,78 @@ struct StagedFeed : Config {
       for (int n = 0; n < kRanks / 8; ++n)
         unit.weights[n] = shared.stages[stage][kRows + fragment_row() + 8 * n][pack];
       sums.add(unit);
-      spent = stage;
-      stage = stage == kStages - 1 ? 0 : stage + 1;
-    }
-    device::barrier();
+    });
   }
 
  private:
   // Odd rows swap their units in pairs, so that two rows of a fragment use different banks.
   static DEVICE int place(int row, int pack) { return pack ^ (row & 1) * 4; }
+};
+
+// The same for rows of any length and alignment. A stage's row has one more granule than packs.
+template <class Config>
+struct ShiftedFeed : StagedFeed<Config> {
+  using Base = StagedFeed<Config>;
+  using Base::kColumns, Base::own_row, Base::own_column;
+  using Base::kRows, Base::kRanks, Base::kBands, Base::kStages, Base::kPassRows, Base::kPacks;
+
+  template <class T>
+  struct Shared {
+    Pack<T, 8> stages[kStages][kRows + kRanks][kPacks + 4];  // two rows use different banks
+    uint8_t shifts[kRows + kRanks];
+  };
+
+  template <class T, class From, class Sums>
+  static DEVICE void multiply(const From& from, const Extent& extent, Shared<T>& shared,
+                              Sums& sums) {
+    // Calls visit(a row of the stage, the thread's first element of it, whether it exists).
+    const auto each_row = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kRows / kPassRows; ++i) {
+        const int row = i * kPassRows + own_row();
+        visit(row, from.rows[i], row < extent.rows);
+      }
+#pragma unroll
+      for (int i = 0; i < kRanks / kPassRows; ++i) {
+        const int rank = i * kPassRows + own_row();
+        visit(kRows + rank, from.weights[i], rank < extent.ranks);
+      }
+    };
+    each_row([&](int row, const T* first, bool) {
+      if (own_column() == 0) shared.shifts[row] = shift_of(first);
+    });
+    device::barrier();
+
+    constexpr int kOctets = kRows / kBands / 8;
+    const int first_row = first_band_row<Base>(), pack = warp() / kBands * 4 + fragment_part();
+    const auto operand_row = [&](int i) {
+      return i < kOctets ? first_row + 8 * i : kRows + fragment_row() + 8 * (i - kOctets);
+    };
+    int shifts[kOctets + kRanks / 8];
+#pragma unroll
+    for (int i = 0; i < kOctets + kRanks / 8; ++i) shifts[i] = shared.shifts[operand_row(i)];
+
+    const auto request = [&](int stage, int column) {
+      each_row([&](int row, const T* first, bool exists) {
+        Pack<T, 8>* to = &shared.stages[stage][row][own_column() / 8];
+        const int count = exists ? extent.columns - column - own_column() : kNoElements;
+        copy_granule(to, first + column, count);
+        if (own_column() == 0)
+          copy_granule(to + kPacks, first + column + kColumns, count - kColumns);
+      });
+    };
+    run_ring<kStages, kColumns>(extent.columns, request, [&](int stage) {
+      const auto operand = [&](int i) {
+        return read_shifted(&shared.stages[stage][operand_row(i)][pack], shifts[i]);
+      };
+      typename Sums::Unit unit;
+#pragma unroll
+      for (int i = 0; i < kOctets; ++i) unit.rows[i] = operand(i);
+#pragma unroll
+      for (int n = 0; n < kRanks / 8; ++n) unit.weights[n] = operand(kOctets + n);
+      sums.add(unit);
+    });
+  }
 };
 
 }  // namespace llm_kernels

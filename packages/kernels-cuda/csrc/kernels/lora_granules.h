@@ -1,0 +1,45 @@
+// Rows that start anywhere. They are copied into shared memory as the aligned 16-byte granules that
+// hold them, and shifted into place when they are read.
+#pragma once
+
+#include "ptx/load.h"
+
+namespace llm_kernels {
+
+// The elements that precede this one in its granule.
+template <class T>
+DEVICE int shift_of(const T* element) {
+  return int(reinterpret_cast<uintptr_t>(element) % 16 / sizeof(T));
+}
+
+// Starts to copy the granule that holds `*from`. It reads no element from `from + count` on, and
+// gives zeros for those.
+template <class T>
+DEVICE void copy_granule(Pack<T, 8>* to, const T* from, int count) {
+  const int shift = shift_of(from);
+  const uint32_t address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
+               "l"(__cvta_generic_to_global(from - shift)), "r"(2 * clamp(count + shift, 0, 8))
+               : "memory");
+}
+
+constexpr int kNoElements = -8;  // a count at which nothing is read
+
+// Eight elements of two adjacent granules, from the first one's element `shift` on.
+template <class T>
+DEVICE Pack<T, 8> read_shifted(const Pack<T, 8>* granules, int shift) {
+  const Pack<T, 8> low = granules[0], high = granules[1];
+  uint32_t words[8];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = low.words[i], words[4 + i] = high.words[i];
+#pragma unroll
+  for (int i = 0; i < 6; ++i) words[i] = shift & 4 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = shift & 2 ? words[i + 1] : words[i];
+  Pack<T, 8> pack;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pack.words[i] = __funnelshift_r(words[i], words[i + 1], 16 * shift);
+  return pack;
+}
+
+}  // namespace llm_kernels
