@@ -137,8 +137,10 @@ def test_adapter_counts(rig, check, counts):
 
 
 @each_op
-@sweep("token_counts", [20, 33, 200, 1024, 1100, 4100], large_above=200)
-@pytest.mark.parametrize("adapters", [65, 256, 1000, 100_000])
+@sweep("token_counts", [30, 33, 200, 1024, 1100, 4100], large_above=200)
+@pytest.mark.parametrize(
+    "adapters", [65, 256, 1000, pytest.param(100_000, marks=pytest.mark.large)]
+)
 def test_many_loaded_adapters(rig, check, adapters, token_counts):
     """Few or many are in use, some of them alike in their low bits, by token or by segment."""
     few = [-1, adapters, 0, 16 % adapters, 256 % adapters, 65_536 % adapters, adapters - 1]
@@ -150,7 +152,7 @@ def test_many_loaded_adapters(rig, check, adapters, token_counts):
             batch_of(rig, tokens, adapters, rig.random.choices(range(adapters), k=130), lengths),
             random_batch(rig, tokens, adapters),
         ):
-            check(rig, batch, half_type(rig), *((8, 8) if adapters > 1000 else (32, 128)))
+            check(rig, batch, half_type(rig), *((8, 8) if adapters > 1000 else (40, 64)))
 
 
 @pytest.mark.large

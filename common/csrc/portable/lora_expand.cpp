@@ -13,6 +13,8 @@ constexpr int kDecodeTokens = 64;  // more are likely to come in runs that share
 template <class T, class LowRank, int N, class Config>
 struct Expand : Kernel {
   static constexpr int kThreads = 256, kTokens = Config::kTokens, kColumns = Config::kColumns;
+  // Packs in flight. Single elements take as few round trips to memory as 16 bytes do.
+  static constexpr int kDepth = N == 1 && kTokens == 1 ? 8 : 1;
   ExpandArgs args;
   Pairing pairing;
   Pieces pieces;
@@ -64,24 +66,33 @@ struct Expand : Kernel {
 
     float sums[kTokens][kColumns] = {};
 #pragma unroll 1
-    for (int first = 0; first < slice.rank - member * N; first += team * N) {
-      Pack<T, N> w[kColumns];
+    for (int first = 0; first < slice.rank - member * N; first += kDepth * team * N) {
+      const auto rank = [&](int d) { return first + d * team * N; };
+      const auto present = [&](int d) { return d == 0 || rank(d) < slice.rank - member * N; };
+      Pack<T, N> w[kColumns][kDepth];
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
         if (t == 0 || adapters[t] != adapters[max(t - 1, 0)]) {
 #pragma unroll
-          for (int c = 0; c < kColumns; ++c) {
-            w[c] =
-                Pack<T, N>::load_or_zeros(weights[c] + (adapters[t] * slice.adapter_stride + first),
-                                          kTokens == 1 || adapters[t] >= 0);
+          for (int i = 0; i < kColumns * kDepth; ++i) {
+            const int c = i / kDepth, d = i % kDepth;
+            w[c][d] = Pack<T, N>::load_or_zeros(
+                weights[c] + (adapters[t] * slice.adapter_stride + rank(d)),
+                present(d) && (kTokens == 1 || adapters[t] >= 0));
           }
         }
         if (t == 0) pairing.second_awaits_first();
-        const auto x = Pack<LowRank, N>::load(inputs[t] + first);
+        Pack<LowRank, N> x[kDepth];
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
+        for (int d = 0; d < kDepth; ++d) {
+          x[d] = Pack<LowRank, N>::load_or_zeros(inputs[t] + rank(d), present(d));
+        }
 #pragma unroll
-          for (int c = 0; c < kColumns; ++c) sums[t][c] = device::fma(x[i], w[c][i], sums[t][c]);
+        for (int i = 0; i < kDepth * N; ++i) {
+#pragma unroll
+          for (int c = 0; c < kColumns; ++c) {
+            sums[t][c] = device::fma(x[i / N][i % N], w[c][i / N][i % N], sums[t][c]);
+          }
         }
         device::settle(sums[t]);
       }

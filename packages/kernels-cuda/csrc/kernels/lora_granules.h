@@ -18,7 +18,7 @@ template <class T>
 DEVICE void copy_granule(Pack<T, 8>* to, const T* from, int count) {
   const int shift = shift_of(from);
   const uint32_t address = __cvta_generic_to_shared(to);
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address),
                "l"(__cvta_generic_to_global(from - shift)), "r"(2 * clamp(count + shift, 0, 8))
                : "memory");
 }
