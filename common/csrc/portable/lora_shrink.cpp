@@ -10,8 +10,8 @@ namespace {
 template <class T, int N, class Config>
 struct Shrink : Kernel {
   static constexpr int kTokens = Config::kTokens, kRanks = Config::kRanks;
-  // Single elements need more loads in flight to cover a model's hidden size at once.
-  static constexpr int kDepth = N == 1 && kTokens == 1 ? 10 : Config::kDepth;
+  // Single elements need more loads in flight. More than eight spill registers.
+  static constexpr int kDepth = N == 1 && kTokens == 1 ? 8 : Config::kDepth;
   static constexpr int kThreads = kTokens == 1 ? 512 : kAnyWarp;
   static constexpr int kResidentBlocks = kTokens == 1 ? 2 : 0;
   static constexpr int kOutputs = kTokens * kRanks, kWarps = kThreads / device::kWarp;
