@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 
 
 class Tile(NamedTuple):
@@ -38,8 +39,9 @@ class Kernel:
     """Declares a kernel. `kernel[programs](*args)` launches it on the current stream."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        parameters = list(inspect.signature(function).parameters)
-        self._jitted = triton.jit(function, do_not_specialize=parameters)
+        parameters = inspect.signature(function).parameters.values()
+        variables = [each.name for each in parameters if each.annotation is not tl.constexpr]
+        self._jitted = triton.jit(function, do_not_specialize=variables)
 
     def __getitem__(self, programs: int) -> Any:
         return self._jitted[(programs,)]

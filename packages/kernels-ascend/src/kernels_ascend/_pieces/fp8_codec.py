@@ -49,4 +49,5 @@ def store_fp8(
     sign = (values.to(tl.int32, bitcast=True) >> 31) * tl.minimum(code + 1 - fnuz.to(tl.int32), 1)
     # The vector unit narrows to int8 from fp16, saturating. Any other way takes a large buffer.
     signed = (code + sign * 128).to(tl.float32).to(tl.float16)
-    store_tile(corner, stride, rows, columns, tl.cast(signed, tl.int8, overflow_mode="saturate"))
+    # The method takes this option in every triton-ascend, and `tl.cast` only in 3.2.0.
+    store_tile(corner, stride, rows, columns, signed.cast(tl.int8, overflow_mode="saturate"))
