@@ -23,18 +23,33 @@ def _reciprocal(values: tl.tensor) -> tl.tensor:
     return divide(tl.full(values.shape, 1.0, tl.float32), values)
 
 
+@piece
+def _inverse(scales: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A factor and a divisor: 1 / scale and 1 where that factor is normal, else 1 and scale."""
+    reciprocals = _reciprocal(scales)
+    sizes = tl.abs(reciprocals)
+    normal = (sizes >= 2.0**-126) & (sizes < float("inf"))
+    return tl.where(normal, reciprocals, 1.0), tl.where(normal, 1.0, scales)
+
+
+@piece
+def _scaled(values: tl.tensor, factors: tl.tensor, divisors: tl.tensor) -> tl.tensor:
+    """Applies an `_inverse`. A zero stays one under any scale."""
+    return divide(values * factors, tl.where(values == 0, 1.0, divisors))
+
+
 @Kernel
 def _quantise_static(
     x: tl.tensor, out: tl.tensor, scale: tl.tensor,
     outers: tl.int64, x_outer: tl.int64, out_outer: tl.int64, scale_outer: tl.int64,
     inners: tl.int64, x_inner: tl.int64, out_inner: tl.int64, scale_inner: tl.int64,
     lines: tl.int64, x_line: tl.int64, out_line: tl.int64, scale_line: tl.int64,
-    width: tl.int64, per_column: tl.int64, top: float,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    width: tl.int64, top: float,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PER_COLUMN: tl.constexpr,
 ) -> None:  # fmt: skip
     """An item is a tile of an [outers, inners, lines, width] view of the input.
 
-    Each line has one scale or, with `per_column`, each column has, so no scale is gathered.
+    Each line has one scale or, with `PER_COLUMN`, each column has, so no scale is gathered.
     """
     down = tl.cdiv(lines, ROWS)
     across = tl.cdiv(width, COLUMNS)
@@ -45,12 +60,13 @@ def _quantise_static(
         source = x + outer * x_outer + inner * x_inner + line * x_line + first
         scales = scale + outer * scale_outer + inner * scale_inner + line * scale_line
         values = load_tile(source, x_line, rows, columns, ROWS, COLUMNS).to(tl.float32)
-        if per_column:
-            values *= _reciprocal(
-                load_tile(scales + first, scale_line, rows, columns, ROWS, COLUMNS)
-            )
+        if PER_COLUMN:
+            tile = load_tile(scales + first, scale_line, rows, columns, ROWS, COLUMNS)
+            factors, divisors = _inverse(tile)
+            values = _scaled(values, factors, divisors)
         else:
-            values *= _reciprocal(load_strided(scales, scale_line, rows, ROWS))[:, None]
+            factor, divisor = _inverse(load_strided(scales, scale_line, rows, ROWS)[:, None])
+            values = _scaled(values, factor, divisor)
         target = out + outer * out_outer + inner * out_inner + line * out_line + first
         store_fp8(target, out_line, rows, columns, values, top)
 
@@ -95,11 +111,13 @@ def _quantise_per_tensor(
     if tl.program_id(0) == 0:
         tl.store(scale, found)
     # The compiler has no correctly rounded division of scalars.
-    factor = tl.max(tl.where((scales == found) & (scales > 0), _reciprocal(scales), 0.0), 0)
+    factors, divisors = _inverse(scales)
+    factor = tl.max(tl.where(scales == found, factors, 0.0), 0)
+    divisor = tl.max(tl.where(scales == found, divisors, 0.0), 0)
     for item in range(tl.program_id(0), tiles, tl.num_programs(0)):
         token, first, rows, columns = _tile_of(item, tokens, width, ROWS, COLUMNS)
         tile = load_tile(x + token * x_stride + first, x_stride, rows, columns, ROWS, COLUMNS)
-        values = tile.to(tl.float32) * factor
+        values = _scaled(tile.to(tl.float32), factor, divisor)
         store_fp8(out + token * out_stride + first, out_stride, rows, columns, values, top)
 
 
@@ -171,10 +189,12 @@ def fp8_quant_static(out: Tensor, input: Tensor, scale: Tensor) -> None:
         ]
     )
     tile = tile_for(width)
+    if per_column:  # a tile of scales needs room too
+        tile = tile._replace(rows=tile.rows // 2)
     items = math.prod(axis.size for axis in axes[:2]) * tile.needed_for(axes[2].size, width)
     codes, _, top = as_codes(out)
     _quantise_static[vector_programs(items)](
-        input, codes, scale, *axes[0], *axes[1], *axes[2], width, per_column, top, *tile
+        input, codes, scale, *axes[0], *axes[1], *axes[2], width, top, *tile, per_column
     )
 
 

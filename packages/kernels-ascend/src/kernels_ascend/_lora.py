@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._launch import Kernel, Tile, cube_programs, matrix, piece, tiles_in, vector_programs
 from ._pieces.indices import as_words, is_within, load_index
+from ._pieces.reductions import larger, row_amax
 from ._pieces.tiles import extent, load_row, load_tile, store_tile
 
 __all__ = ["add_lora", "bgmv_expand", "bgmv_shrink", "sgmv_expand", "sgmv_shrink"]
@@ -67,6 +68,14 @@ def _bgmv(
             store_tile(corner, out_stride, 1, columns, tl.zeros((1, WIDTH), tl.float32))
 
 
+@piece
+def _fp16_units(amax: tl.tensor) -> tl.tensor:
+    """1 for a row whose amax is a normal fp16 number, else a power of two in which it is one."""
+    power = (amax.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    outside = (amax < 2.0**-14) | ((amax > 65504.0) & (amax < float("inf")))
+    return tl.where(outside, larger(power * 2.0**-14, 2.0**-126), 1.0)
+
+
 @Kernel
 def _sgmv(
     x: tl.tensor, x_stride: tl.int64,
@@ -76,12 +85,13 @@ def _sgmv(
     tokens: tl.int64, adapters: tl.int64, width: tl.int64, depth: tl.int64,
     scale: float, accumulate: tl.int64, clear_idle: tl.int64,
     lengths: tl.tensor, lengths_stride: tl.int64, wide_lengths: tl.int64, segments: tl.int64,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, TO_FP16: tl.constexpr,
 ) -> None:  # fmt: skip
     """An item is a tile of the output inside one segment, multiplied on the cube unit.
 
     Every program walks the lengths, and items are dealt out in turn across the segments. So a long
     segment spreads over all cores, and so do many short ones, with a grid that no length affects.
+    `TO_FP16` says that fp32 rows meet fp16 weights, whose range they may exceed at either end.
     """
     programs = tl.num_programs(0).to(tl.int64)
     turn = tl.program_id(0).to(tl.int64)  # this program's first item in the next segment
@@ -109,14 +119,20 @@ def _sgmv(
                 if is_within(adapter, adapters):
                     source = x + token * x_stride
                     lines = weights + adapter * adapter_stride + first * weights_stride
+                    if TO_FP16:
+                        units = _fp16_units(row_amax(source, x_stride, rows, depth, TOKENS, DEPTH))
                     sums = tl.zeros((TOKENS, WIDTH), tl.float32)
                     for done in range(0, depth, DEPTH):
                         terms = extent(depth, done, DEPTH)
                         left = load_tile(source + done, x_stride, rows, terms, TOKENS, DEPTH)
+                        if TO_FP16:
+                            left /= units[:, None]
                         right = load_tile(
                             lines + done, weights_stride, columns, terms, WIDTH, DEPTH
                         )
                         sums = tl.dot(left.to(right.dtype), tl.trans(right), sums)
+                    if TO_FP16:
+                        sums *= units[:, None]
                     _write(corner, out_stride, rows, columns, sums * scale, accumulate)
                 elif clear_idle:
                     zeros = tl.zeros((TOKENS, WIDTH), tl.float32)
@@ -152,8 +168,9 @@ def _multiply(
     tile = _SGMV_SHRINK_TILE if shrink else _SGMV_EXPAND_TILE
     # Each end of a segment may split a tile.
     most_down = min(tokens, tiles_in(tokens, _SGMV_TOKENS) + len(seq_lens))
+    to_fp16 = (x.dtype, weights.dtype) == (torch.float32, torch.float16)
     _sgmv[cube_programs(most_down * tiles_in(width, tile.rows))](
-        *arguments, *as_words(seq_lens, x), len(seq_lens), _SGMV_TOKENS, *tile
+        *arguments, *as_words(seq_lens, x), len(seq_lens), _SGMV_TOKENS, *tile, to_fp16
     )
 
 

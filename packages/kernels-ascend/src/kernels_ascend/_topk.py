@@ -7,9 +7,9 @@ from torch import Tensor
 from ._launch import Kernel, Tile, matrix, piece, tiles_in, unused, vector_programs
 from ._pieces.functions import sigmoid, tanh
 from ._pieces.indices import as_words, store_indices
-from ._pieces.reductions import row_shares, row_softmax
+from ._pieces.reductions import row_shares, row_shares_with_logs, row_softmax
 from ._pieces.selection import drop_groups, start_selection, take_best
-from ._pieces.tiles import extent, lanes, load_row, load_tile, store_strided, store_tile
+from ._pieces.tiles import extent, lanes, load_row, load_tile, store_row, store_strided, store_tile
 
 __all__ = ["grouped_topk", "topk_sigmoid", "topk_softmax"]
 
@@ -18,25 +18,45 @@ _TILES = (Tile(16, 128), Tile(4, 512), Tile(1, 4096))
 _SLOTS = 64  # the most weights of a token that wait on the core for their sum
 _GROUPS = 32  # the most that the spec allows
 _SOFTMAX, _SIGMOID = 0, 1  # the spec's values of `scoring`; any other takes the logits as scores
+# A smaller score is near enough to underflow that its logarithm is renormalised in its place.
+_LEAST_SHARE = 2.0**-100
 
 
 @piece
-def _shares(
-    values: tl.tensor, count: tl.tensor, logit_bias: tl.tensor, has_logit_bias: tl.tensor,
-    soft_cap: tl.tensor, by_softmax: tl.tensor, by_sigmoid: tl.tensor,
+def _load_logits(
+    corner: tl.tensor, stride: tl.tensor, rows: tl.tensor, count: tl.tensor,
+    logit_bias: tl.tensor, has_logit_bias: tl.tensor, soft_cap: tl.tensor,
+    ROWS: tl.constexpr, EXPERTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The finite scores of rows of `count` logits."""
+    values = load_tile(corner, stride, rows, count, ROWS, EXPERTS).to(tl.float32)
     if soft_cap > 0:
         values = tanh(values / soft_cap) * soft_cap
     if has_logit_bias:
-        values += load_row(logit_bias, count, values.shape[1])[None, :]
+        values += load_row(logit_bias, count, EXPERTS)[None, :]
+    return values
+
+
+@piece
+def _scores(
+    values: tl.tensor, count: tl.tensor, by_softmax: tl.tensor, by_sigmoid: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The finite scores of rows of `count` logits, and an offset for each row.
+
+    The logarithm of a tiny softmax or sigmoid is its logit less that offset.
+    """
+    offsets = tl.zeros((values.shape[0],), tl.float32)
     if by_softmax:
-        values = row_softmax(tl.where(_leading(count, values), values, -float("inf")))
+        values, offsets = row_softmax(tl.where(_leading(count, values), values, -float("inf")))
     else:
         if by_sigmoid:
             values = sigmoid(values)
         values = tl.where(tl.abs(values) < float("inf"), values, 0.0)
-    return values
+    return values, offsets
+
+
+@piece
+def _renormalised(shares: tl.tensor, least: tl.tensor) -> tl.tensor:
+    return row_shares_with_logs(shares) if least > 0 else row_shares(shares)
 
 
 @piece
@@ -50,12 +70,21 @@ def _score(
     logit_bias: tl.tensor, has_logit_bias: tl.int64,
     soft_cap: float, by_softmax: tl.int64, by_sigmoid: tl.int64, EXPERTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """An item is a token. For rows so wide that `_route` has no room to score them."""
+    """An item is a token. For rows so wide that `_route` has no room to score them.
+
+    A token's row of `scores` holds its scores, its capped and biased logits, and its offset.
+    """
     count = experts.to(tl.int32)
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
-        row = load_tile(logits + token * stride, stride, 1, count, 1, EXPERTS).to(tl.float32)
-        row = _shares(row, count, logit_bias, has_logit_bias, soft_cap, by_softmax, by_sigmoid)
-        store_tile(scores + token * experts, experts, 1, count, row)
+        row = _load_logits(
+            logits + token * stride, stride, 1, count, logit_bias, has_logit_bias, soft_cap,
+            1, EXPERTS,
+        )  # fmt: skip
+        target = scores + token * (2 * experts + 1)
+        store_tile(target + experts, experts, 1, count, row)
+        row, offsets = _scores(row, count, by_softmax, by_sigmoid)
+        store_tile(target, experts, 1, count, row)
+        store_row(target + 2 * experts, 1, offsets)
 
 
 @Kernel
@@ -64,7 +93,7 @@ def _route(
     weights: tl.tensor, weights_stride: tl.int64,
     ids: tl.tensor, ids_token: tl.int64, ids_slot: tl.int64, wide: tl.int64,
     logit_bias: tl.tensor, has_logit_bias: tl.int64,
-    soft_cap: float, by_softmax: tl.int64, by_sigmoid: tl.int64,
+    soft_cap: float, by_softmax: tl.int64, by_sigmoid: tl.int64, least: float,
     bias: tl.tensor, has_bias: tl.int64,
     padding: tl.tensor, has_padding: tl.int64,
     source_rows: tl.tensor, source_stride: tl.int64, has_source_rows: tl.int64,
@@ -73,18 +102,27 @@ def _route(
     ROWS: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr, GROUPS: tl.constexpr,
     SCORED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """An item is a few whole rows, which stay on the core through the k rounds of selection."""
+    """An item is a few whole rows, which stay on the core through the k rounds of selection.
+
+    An expert's share of the weight is its score or, if that is below `least`, its logarithm.
+    """
     count = experts.to(tl.int32)
     for item in range(tl.program_id(0), tl.cdiv(tokens, ROWS), tl.num_programs(0)):
         token = item * ROWS
         rows = extent(tokens, token, ROWS)
         source = logits + token * logits_stride
-        shares = load_tile(source, logits_stride, rows, count, ROWS, EXPERTS).to(tl.float32)
-        if not SCORED:
-            shares = _shares(
-                shares, count, logit_bias, has_logit_bias, soft_cap, by_softmax, by_sigmoid
-            )
-        scores = shares
+        if SCORED:  # by `_score`, and then ROWS is 1
+            scores = load_tile(source, logits_stride, rows, count, ROWS, EXPERTS)
+            values = load_tile(source + experts, logits_stride, rows, count, ROWS, EXPERTS)
+            offsets = load_row(source + 2 * experts, rows, ROWS)
+        else:
+            values = _load_logits(
+                source, logits_stride, rows, count, logit_bias, has_logit_bias, soft_cap,
+                ROWS, EXPERTS,
+            )  # fmt: skip
+            scores, offsets = _scores(values, count, by_softmax, by_sigmoid)
+        logs = values - offsets[:, None]
+        shares = tl.where((scores < least) & (logs > -float("inf")), logs, scores)
         if has_bias:
             scores += load_row(bias, count, EXPERTS)[None, :]
         padded = tl.zeros((ROWS,), tl.float32)
@@ -111,14 +149,14 @@ def _route(
                 store_strided(column, source_stride, rows, origin)
         if k <= SLOTS:
             if renormalize:
-                chosen = row_shares(chosen)
+                chosen = _renormalised(chosen, least)
             store_tile(corner, weights_stride, rows, k.to(tl.int32), chosen * scale)
 
 
 @Kernel
 def _rescale(
     weights: tl.tensor, stride: tl.int64, tokens: tl.int64, k: tl.int64,
-    renormalize: tl.int64, scale: float, MOST: tl.constexpr,
+    renormalize: tl.int64, least: float, scale: float, MOST: tl.constexpr,
 ) -> None:  # fmt: skip
     """An item is a token. For more slots than `_route` keeps on the core."""
     count = k.to(tl.int32)
@@ -126,7 +164,7 @@ def _rescale(
         row = weights + token * stride
         chosen = load_tile(row, stride, 1, count, 1, MOST)
         if renormalize:
-            chosen = row_shares(chosen)
+            chosen = _renormalised(chosen, least)
         store_tile(row, stride, 1, count, chosen * scale)
 
 
@@ -147,19 +185,20 @@ def _launch(
     tile = next(tile for tile in _TILES if experts <= tile.columns)
     # A branch around the groups' loops would take two more tiles than loops of no rounds do.
     grouping = (experts // groups, groups, kept) if kept < groups else (experts, 0, 0)
+    least = _LEAST_SHARE if renormalize and scoring in (_SOFTMAX, _SIGMOID) else 0.0
     scorer = (
         *_optional_row(logit_bias, logits, torch.float32),
         soft_cap, scoring == _SOFTMAX, scoring == _SIGMOID,
     )  # fmt: skip
     programs, widest = vector_programs(tiles_in(tokens, tile.rows)), tile == _TILES[-1]
     if widest:  # which leaves no room to load ahead either
-        scores = weights.new_empty(tokens, experts)
+        scores = weights.new_empty(tokens, 2 * experts + 1)
         _score[programs](
             *matrix(logits), scores, tokens, experts, *scorer, tile.columns, multibuffer=False
         )
         logits = scores
     _route[programs](
-        *matrix(logits), *matrix(weights), *as_words(ids, logits), *scorer,
+        *matrix(logits), *matrix(weights), *as_words(ids, logits), *scorer, least,
         *_optional_row(bias, logits, torch.float32),
         *_optional_row(is_padding, logits, torch.int8),
         *matrix(unused(logits, torch.int32) if source_rows is None else source_rows),
@@ -168,7 +207,7 @@ def _launch(
     )  # fmt: skip
     if k > _SLOTS and (renormalize or scale != 1):
         _rescale[vector_programs(tokens)](
-            *matrix(weights), tokens, k, renormalize, scale, _TILES[-1].columns
+            *matrix(weights), tokens, k, renormalize, least, scale, _TILES[-1].columns
         )
 
 
