@@ -155,6 +155,9 @@ def test_ascend_host(session: nox.Session) -> None:
     if not session.posargs:
         rest = ("tests/ascend/compiled", "tests/wheels/test_ascend.py")
         _pytest(environment, "ascend", ["-q"], rest, **shared)
+        for group in ascend.FRONT_ENDS:
+            upstream, shared["ASCEND_HOST_TRITON"] = ascend.with_alone(environment, group)
+            _pytest(upstream, "ascend", ["-q"], ("tests/ascend/front_end",), **shared)
 
 
 @nox.session(name="test-vllm")

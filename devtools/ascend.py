@@ -4,10 +4,12 @@ import sys
 
 import nox
 
-from .environment import ROOT, Environment, ask_torch, for_device, managed
+from .environment import CACHE, ROOT, Environment, ask_torch, for_device, managed, requirements
 
 # Holds the backend `ascend-interpreted` and the tools of the compile gate.
 HARNESS = ROOT / "tests" / "ascend" / "site"
+# The dependency groups of the upstream releases whose front end must take every kernel.
+FRONT_ENDS = ("triton-3-2", "triton-3-6")
 
 
 def host_environment(session: nox.Session) -> Environment:
@@ -15,6 +17,16 @@ def host_environment(session: nox.Session) -> Environment:
     if sys.version_info >= (3, 12):
         session.error("triton-ascend 3.2.0 has no wheel past Python 3.11: run nox with that")
     return managed(session, "build", "test", "parallel", "ascend", name="ascend")
+
+
+def with_alone(environment: Environment, group: str) -> tuple[Environment, str]:
+    """Puts a group's one package, without its dependencies, ahead. Also returns its version."""
+    (need,) = requirements(group)
+    name, version = need.split("==")
+    folder = CACHE / f"{name}-{version}-{sys.implementation.cache_tag}"
+    if not folder.exists():
+        environment.install_into(folder, "--no-deps", "--no-compile", need)
+    return environment.with_folder(folder), version
 
 
 def npu_environment(session: nox.Session) -> Environment:

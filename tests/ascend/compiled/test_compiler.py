@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +13,7 @@ from kernels_ascend import _lora
 from kernels_ascend._launch import Kernel, Tile
 from kernels_common import OPS, Fusion
 
-from . import models
+from .. import models
 
 # Only these must go through memory one element at a time: an expert map, and the sorted ids.
 SCATTERED = {"_classify", "_place"}
@@ -65,13 +64,9 @@ def test_every_specialisation_compiles():
     launched = selected_by(record.replay)
     calls = [call for dtype in models.FLOATS for call in models.calls(512, dtype)]
     real = selected_by(functools.partial(models.launch, calls))
-    modules = [module for name, module in sys.modules.items() if name.startswith("kernels_ascend")]
-    kernels = {
-        name for m in modules for name, value in vars(m).items() if isinstance(value, Kernel)
-    }
     unfused = {name for name, op in OPS.items() if not isinstance(op, Fusion)}
     assert {call[0] for call in calls} == unfused
-    assert names(launched) == names(real) == kernels
+    assert names(launched) == names(real) == models.kernel_names()
     print(f"{len(launched | real)} specialisations, {len(real)} of them for real models")
     assert not (found := gate(launched | real)), "\n".join(found)
 

@@ -14,7 +14,7 @@ from kernels_ascend._launch import Kernel
 from kernels_ascend._registration import run
 from kernels_common import OPS, Fusion
 
-from . import models
+from .. import models
 
 
 class NoDeviceReads(TorchDispatchMode):
@@ -74,19 +74,12 @@ def test_a_read_is_caught(read):
 
 
 def test_token_counts_cause_no_recompile():
-    """By Triton's own cache keys, which single out 1, multiples of 16 and sizes past int32."""
-
     def keys(calls):
         with compiler.collecting() as found:
             models.launch(calls)
-        return set(found)
+        return found
 
-    sizes = {"ranks": (16, 64), "widths": (3584,)}
-    warm = keys(models.calls(1, models.BF16, **sizes))
-    for tokens in (2, 16, 17, 255, 4096, 70_001):
-        assert keys(models.calls(tokens, models.BF16, **sizes)) == warm, tokens
-    assert keys(models.lora(2**31 - 1, models.BF16, **sizes)) <= warm  # its limit
-    assert keys(models.activations(2**31 + 1, models.BF16)) <= warm
+    models.assert_no_recompiles(keys)
 
 
 @pytest.fixture

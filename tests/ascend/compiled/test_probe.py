@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 
 from kernels_ascend import _probe, backend
 
@@ -70,6 +71,58 @@ def test_one_missing_thing_is_named_alone(machine, missing, reason):
     remove(machine / missing)
     assert backend.probe().startswith(reason)
     assert "Also" not in backend.probe()
+
+
+def install(machine, monkeypatch, triton, cann, torch_version, standard=17):
+    write(machine / "site/triton_ascend-3.2.0.dist-info/METADATA", f"Version: {triton}\n")
+    write(machine / "site/triton/backends/ascend/utils.py", f'flags = ["-std=c++{standard}"]')
+    record = f"package_name=Ascend-cann-toolkit\nversion={cann}\ninnerversion=V100R001C25\n"
+    write(machine / "cann/aarch64-linux/ascend_toolkit_install.info", record)
+    monkeypatch.setattr(torch, "__version__", torch_version)
+
+
+@pytest.mark.parametrize(
+    "stack",
+    [
+        ("3.2.0", "8.5.0", "2.10.0"),
+        ("3.2.2", "9.1.0", "2.10.0+cpu"),
+        ("3.6.0+dev20261215", "9.2.1", "2.13.0+cpu"),
+        ("3.7.0", "9.2.1", "2.14.0", 20),
+    ],
+    ids=str,
+)
+def test_versions_that_fit(machine, monkeypatch, stack):
+    install(machine, monkeypatch, *stack)
+    assert backend.probe() is None
+
+
+@pytest.mark.parametrize(
+    ("stack", "reason", "advice"),
+    [
+        (("3.2.0", "9.0.0", "2.10.0"), "does not build against CANN 9.0.0", "3.2.2 or 3.6.0"),
+        (("3.2.0rc4", "10.0.RC1", "2.13.0"), "against CANN 10.0.RC1", "--extra-index-url"),
+        (("3.2.0", "8.5.0", "2.14.0+cpu"), "torch 2.14.0+cpu need C++20", "2.10 to 2.13"),
+        (("3.6.0", "9.2.1", "2.16.0"), "3.6.0 compiles as C++17", "2.10 to 2.13"),
+    ],
+    ids=str,
+)
+def test_versions_that_do_not_fit(machine, monkeypatch, stack, reason, advice):
+    install(machine, monkeypatch, *stack)
+    assert reason in backend.probe()
+    assert advice in backend.probe()
+
+
+@pytest.mark.parametrize("missing", ["site/triton_ascend-3.2.0.dist-info", "site/triton/backends"])
+def test_the_advice_names_the_versions_and_their_index(machine, missing):
+    remove(machine / missing)
+    assert "/ascend/repos/pypi triton-ascend==" in backend.probe()
+    assert "3.2.2 or 3.6.0 for CANN 9" in backend.probe()
+
+
+def test_triton_ascend_may_bring_its_own_compiler(machine):
+    remove(machine / "cann/bin/bishengir-compile")
+    write(machine / "site/triton/backends/ascend/bishengir/bin/bishengir-compile")
+    assert backend.probe() is None
 
 
 @pytest.mark.parametrize(

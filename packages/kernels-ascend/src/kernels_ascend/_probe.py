@@ -1,9 +1,12 @@
 """Says what a machine lacks. It only looks at files, so it imports no vendor code."""
 
 import os
+import re
 import shutil
 from importlib import metadata, util
 from pathlib import Path
+
+import torch
 
 _DEVICE_NODES = Path("/dev")
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -13,6 +16,12 @@ _HUAWEI, _ACCELERATOR_CLASS = "0x19e5", "0x12"
 _SUPPORTED = {"0xd802": "910B (Atlas A2)", "0xd803": "910C (Atlas A3)"}
 _OLDER = {"0xd100": "310", "0xd500": "310P", "0xd801": "910A"}
 _CHIPS = f"Ascend {' and '.join(_SUPPORTED.values())}"
+
+_INSTALL = (
+    "pip install --extra-index-url https://mirrors.huaweicloud.com/ascend/repos/pypi "
+    "triton-ascend==VERSION, where VERSION is 3.2.2 or 3.6.0 for CANN 9 (with vllm-ascend, the one "
+    "that it pins), or 3.2.0 for CANN 8.5"
+)
 
 
 def probe() -> str | None:
@@ -33,19 +42,40 @@ def _torch_npu_problem() -> str | None:
 
 
 def _cann_problem() -> str | None:
-    """triton-ascend finds CANN's headers by this variable, and its compiler on PATH."""
+    """triton-ascend finds CANN's headers by this variable, and a compiler on PATH or in itself."""
     home = os.environ.get("ASCEND_HOME_PATH")
     if not (home and Path(home).is_dir()):
         return (
             "CANN was not found (ASCEND_HOME_PATH names no folder); "
             "install the CANN toolkit and source its set_env.sh"
         )
-    if not shutil.which("bishengir-compile"):
+    backend = _triton_backend()
+    if not (shutil.which("bishengir-compile") or (backend and (backend / "bishengir").is_dir())):
         return (
             "CANN's bishengir-compile is not on PATH; "
             f"source set_env.sh, or upgrade the CANN in {home}"
         )
     return None
+
+
+def _cann_version() -> str:
+    """Empty if CANN does not say."""
+    if home := os.environ.get("ASCEND_HOME_PATH"):
+        for record in Path(home).glob("*-linux/ascend_*_install.info"):
+            if found := re.search(r"^version=(\S+)", _text(record), re.MULTILINE):
+                return found[1]
+    return ""
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _triton_version() -> str | None:
@@ -55,16 +85,30 @@ def _triton_version() -> str | None:
         return None
 
 
-def _triton_problem() -> str | None:
-    if not _triton_version():
-        return "triton-ascend is not installed; run: pip install triton-ascend"
+def _triton_backend() -> Path | None:
+    """The folder that triton-ascend adds to the `triton` that would be imported."""
     spec = util.find_spec("triton")
-    if not (
-        spec and spec.origin and Path(spec.origin).with_name("backends").joinpath("ascend").is_dir()
-    ):
+    folder = Path(spec.origin).with_name("backends") / "ascend" if spec and spec.origin else None
+    return folder if folder and folder.is_dir() else None
+
+
+def _triton_problem() -> str | None:
+    """Before its first launch, triton-ascend compiles C++ against CANN's and torch's headers."""
+    version, backend = _triton_version(), _triton_backend()
+    if not version:
+        return f"triton-ascend is not installed; run: {_INSTALL}"
+    if not backend:
         return (
             "`import triton` does not give triton-ascend; "
-            "run: pip uninstall triton && pip install --force-reinstall triton-ascend"
+            f"run: pip uninstall triton triton-ascend, then {_INSTALL}"
+        )
+    if _release(version) < (3, 2, 1) and _release(cann := _cann_version()) >= (9,):
+        return f"triton-ascend {version} does not build against CANN {cann}; run: {_INSTALL}"
+    standards = set(re.findall(r"c\+\+(\d\d)\b", _text(backend / "utils.py")))
+    if standards == {"17"} and _release(torch.__version__) >= (2, 14):
+        return (
+            f"triton-ascend {version} compiles as C++17, and the headers of torch "
+            f"{torch.__version__} need C++20; install torch and torch-npu 2.10 to 2.13"
         )
     return None
 
@@ -84,13 +128,9 @@ def _device_problem() -> str | None:
 
 
 def _chips_on_the_bus() -> set[str]:
-    chips = set()
-    for folder in _PCI_DEVICES.glob("*"):
-        try:
-            if (folder / "vendor").read_text().strip() == _HUAWEI and (
-                (folder / "class").read_text().startswith(_ACCELERATOR_CLASS)
-            ):
-                chips.add((folder / "device").read_text().strip())
-        except OSError:
-            continue
-    return chips
+    return {
+        _text(folder / "device").strip()
+        for folder in _PCI_DEVICES.glob("*")
+        if _text(folder / "vendor").strip() == _HUAWEI
+        and _text(folder / "class").startswith(_ACCELERATOR_CLASS)
+    } - {""}

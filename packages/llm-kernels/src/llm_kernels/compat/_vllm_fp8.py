@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, float32
+from torch import Tensor, float32, uint8
 
 from kernels_common._checks import refuse, refuse_shape
 from kernels_common._ops import fp8
@@ -36,7 +36,9 @@ def scaled_fp8_quant(
             refuse(_OP, "num_token_padding", "be None with output", num_token_padding)
         tokens, hidden = _shape_of(input)
         if num_token_padding > tokens:
-            codes = input.new_zeros(num_token_padding, hidden, dtype=fp8.codes_dtype(input))
+            # As bytes, since an Ascend NPU cannot fill fp8.
+            zeros = input.new_zeros(num_token_padding, hidden, dtype=uint8)
+            codes = zeros.view(fp8.codes_dtype(input))
             if per_token:
                 found = input.new_zeros(num_token_padding, 1, dtype=float32)
                 _ops.fp8_quant_per_token(codes[:tokens], found[:tokens], input, scale_ub)

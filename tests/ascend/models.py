@@ -1,9 +1,11 @@
 """Calls of every unfused op at the shapes of real models, on tensors that have no memory."""
 
 import itertools
+import sys
 
 import torch
 
+from kernels_ascend._launch import Kernel
 from kernels_ascend._registration import run
 from kernels_common._ops.moe_align import block_count
 
@@ -98,3 +100,18 @@ def calls(tokens, dtype, **lora_sizes):
 def launch(some_calls):
     for call in some_calls:
         run(*call)
+
+
+def kernel_names():
+    modules = [module for name, module in sys.modules.items() if name.startswith("kernels_ascend")]
+    return {name for m in modules for name, value in vars(m).items() if isinstance(value, Kernel)}
+
+
+def assert_no_recompiles(keys):
+    """`keys(calls)` has Triton's cache keys, which may single out 1, 16s and sizes past int32."""
+    sizes = {"ranks": (16, 64), "widths": (3584,)}
+    warm = set(keys(calls(1, BF16, **sizes)))
+    for tokens in (2, 16, 17, 255, 4096, 70_001):
+        assert set(keys(calls(tokens, BF16, **sizes))) == warm, tokens
+    assert set(keys(lora(2**31 - 1, BF16, **sizes))) <= warm  # its limit
+    assert set(keys(activations(2**31 + 1, BF16))) <= warm
