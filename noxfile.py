@@ -163,12 +163,15 @@ def test_ascend_host(session: nox.Session) -> None:
 @nox.session(name="test-vllm")
 def test_vllm(session: nox.Session) -> None:
     """Test the vLLM plugin on the CPU, against the official package's own layers."""
-    environment = managed(session, "build", "test", "vllm", name="vllm")
-    alone = ("--no-deps", "--no-compile", *requirements("vllm-alone"))
-    environment.module("pip", "install", "--quiet", *alone)
-    built = [*wheels.build_core(environment), wheels.build(environment, "kernels-cpu")]
-    environment = wheels.install(environment, "vllm", built)
-    _pytest(environment, "cpu", session.posargs, ("tests/vllm_plugin",))
+    _pytest(_with_vllm(session), "cpu", session.posargs, ("tests/vllm_plugin",))
+
+
+@nox.session(name="test-vllm-ascend")
+def test_vllm_ascend(session: nox.Session) -> None:
+    """Test the vLLM plugin on the CPU, beside vllm-ascend's registration and in its LoRA."""
+    environment, version = ascend.with_alone(_with_vllm(session), "vllm-ascend")
+    suite = ("tests/vllm_plugin_ascend",)
+    _pytest(environment, "cpu", session.posargs, suite, ASCEND_HOST_VLLM_ASCEND=version)
 
 
 @nox.session(name="test-installs")
@@ -301,6 +304,14 @@ def _test_on_cpu(session: nox.Session, paths: tuple[str, ...]) -> None:
     if not session.posargs:
         # Once more on the kernels that a processor without AVX2 gets.
         _pytest(environment, "cpu", [*BY_FILE, *SECOND_PASS], LLM_KERNELS_CPU_ISA="baseline")
+
+
+def _with_vllm(session: nox.Session) -> Environment:
+    environment = managed(session, "build", "test", "vllm", name="vllm")
+    alone = ("--no-deps", "--no-compile", *requirements("vllm-alone"))
+    environment.module("pip", "install", "--quiet", *alone)
+    built = [*wheels.build_core(environment), wheels.build(environment, "kernels-cpu")]
+    return wheels.install(environment, "vllm", built)
 
 
 def _with_cuda_backend(session: nox.Session, group: str) -> tuple[Environment, list[str]]:

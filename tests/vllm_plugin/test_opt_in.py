@@ -110,6 +110,15 @@ def test_it_says_why_and_changes_nothing(obstacle, opt_in, log, monkeypatch):
     assert reason in warning
 
 
+def test_an_outside_platform_can_still_register_its_layers(opt_in, monkeypatch):
+    monkeypatch.setattr(type(current_platform), "is_out_of_tree", lambda self: True)
+    opt_in()
+    theirs = RMSNorm.register_oot(type("Theirs", (RMSNorm,), {}))
+    assert op_registry_oot == {"RMSNorm": theirs}
+    with calls(moe_sum=1):
+        _custom_ops.moe_sum(torch.ones(1, 3, 2), torch.empty(1, 2))
+
+
 def test_an_older_vllm_may_lack_trailing_options(opt_in, monkeypatch):
     monkeypatch.setattr(_custom_ops, "moe_sum", lambda input, output: 0)
     opt_in()

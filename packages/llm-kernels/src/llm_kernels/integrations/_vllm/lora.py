@@ -18,7 +18,7 @@ from .routing import Change, has_rows, is_data, route
 PunicaWrapperLlmKernels: type
 
 
-class _ClearedMappings:
+class ClearedMappings:
     """vLLM leaves stale entries past a batch's mapping, and a call may have more rows than that."""
 
     _token_lora_indices: Tensor
@@ -37,8 +37,8 @@ class _ClearedMappings:
         self._sampler_indices.fill_(-1)
 
 
-def is_ours(platform: Any) -> bool:
-    return str(platform.get_punica_wrapper()).startswith(__name__)
+def use_wrapper(platform: Any, name: str) -> None:
+    platform.get_punica_wrapper = classmethod(lambda cls: name)
 
 
 def change(platform: Any) -> Change:
@@ -46,12 +46,12 @@ def change(platform: Any) -> Change:
     base = getattr(import_module(module), name)
     methods = add_shrink, add_expand, add_lora_embedding, add_lora_linear, add_lora_logits
     routed = {each.__name__: route(each, getattr(base, each.__name__)) for each in methods}
-    ours = type("PunicaWrapperLlmKernels", (_ClearedMappings, base), routed)
+    ours = type("PunicaWrapperLlmKernels", (ClearedMappings, base), routed)
 
     def apply() -> None:
         global PunicaWrapperLlmKernels
         PunicaWrapperLlmKernels = ours
-        platform.get_punica_wrapper = classmethod(lambda cls: f"{__name__}.{ours.__name__}")
+        use_wrapper(platform, f"{__name__}.{ours.__name__}")
 
     return Change("LoRA", apply)
 
@@ -64,7 +64,7 @@ def add_shrink(
     scale: float,
     **kwargs: Any,
 ) -> Any:
-    if not (is_data(x, *lora_a_stacked) and _is_low_rank(y[0], x)):
+    if not (is_data(x, *lora_a_stacked) and is_low_rank(y[0], x)):
         return NotImplemented
     x = _matrix(x)
     indices = self._token_lora_indices[: x.shape[0]]
@@ -85,7 +85,7 @@ def add_expand(
     add_inputs: bool = True,
     **kwargs: Any,
 ) -> Any:
-    if not (_fits(y, lora_b_stacked, output_slices, offset_start) and _is_low_rank(x[0], y)):
+    if not (fits(y, lora_b_stacked, output_slices, offset_start) and is_low_rank(x[0], y)):
         return NotImplemented
     y = _matrix(y)
     indices = self._token_lora_indices[: y.shape[0]]
@@ -148,7 +148,7 @@ def _add(
     widths: Sequence[int],
     mapping: Tensor,
 ) -> Any:
-    if not (is_data(y, x, *a) and _fits(y, b, widths, 0)):
+    if not (is_data(y, x, *a) and fits(y, b, widths, 0)):
         return NotImplemented
     x = _matrix(x)
     indices = mapping[: x.shape[0]]
@@ -157,13 +157,13 @@ def _add(
     return _lora.add_lora(_matrix(y), x, a, b, indices, scale=scale)
 
 
-def _fits(y: Tensor, b: Sequence[Tensor], widths: Sequence[int], offset: int) -> bool:
+def fits(y: Tensor, b: Sequence[Tensor], widths: Sequence[int], offset: int) -> bool:
     """Whether each slice is as wide as its weights, and `y` has room for them all."""
     whole = [weights.shape[-2] for weights in b] == list(widths)
     return is_data(y, *b) and whole and offset + sum(widths) <= y.shape[-1]
 
 
-def _is_low_rank(tensor: Tensor, data: Tensor) -> bool:
+def is_low_rank(tensor: Tensor, data: Tensor) -> bool:
     return tensor.dtype in (float32, data.dtype) and tensor.dim() == 2 and has_rows(tensor)
 
 

@@ -6,6 +6,7 @@ torch.compile cannot trace that, and a real failure must not be hidden.
 """
 
 import inspect
+import logging
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ from kernels_common._checks import FLOATS
 from ..._backends import SERVING
 
 Function = Callable[..., Any]
+
+# A child of vLLM's logger. Plugins may load before that is set up, when only warnings show.
+LOG = logging.getLogger("vllm.llm_kernels")
 
 
 class Mismatch(Exception):
