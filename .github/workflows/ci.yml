@@ -20,7 +20,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [test, test-ascend-host, test-vllm, test-installs, build-cuda, demo]
+        session:
+          [test, test-ascend-host, test-vllm, test-vllm-ascend, test-installs, build-cuda, demo]
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from vllm_plugin.harness import calls, load_plugins
 
-from llm_kernels import _lora
+from kernels_common._ops import lora as _lora
 
 HIDDEN, WIDTHS, ADAPTERS = 32, (24, 16), [7, 9, 4]  # the id 0 is the base model
 IDS = [9, 9, 0, 7, 7, 7, 4, 9]

@@ -73,7 +73,7 @@ def test_every_specialisation_compiles():
 
 def test_an_oversized_tile_fails(monkeypatch):
     monkeypatch.setattr(_lora, "_BGMV_TILES", (Tile(16, 4096),))
-    call = next(models.lora(1, models.FP32))
+    call = next(models.calls(1, models.FP32, ["bgmv_shrink"]))
     (fault,) = gate(selected_by(lambda: models.launch([call])))
     assert "ub overflow" in fault
 

@@ -95,7 +95,7 @@ def grids(monkeypatch):
 
 
 def test_a_launch_has_at_most_one_program_per_core(grids):
-    models.launch(models.calls(70_001, models.BF16, ranks=(16,)))
+    models.launch(models.calls(70_001, models.BF16))
     for kernel, programs in grids:
         cores = 20 if kernel == "_sgmv" else 40
         assert cores // 3 < programs <= cores, kernel

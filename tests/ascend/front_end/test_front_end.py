@@ -57,4 +57,6 @@ def test_what_only_triton_ascend_3_2_0_allows_fails():
     words = models.empty(models.INT32, 1)
     with front_end.compiling(), pytest.raises(triton.CompilationError) as caught:
         saturating[1](words, words)
-    assert "unexpected keyword argument 'overflow_mode'" in f"{caught.value}{caught.value.__cause__}"
+    assert (
+        "unexpected keyword argument 'overflow_mode'" in f"{caught.value}{caught.value.__cause__}"
+    )

@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import _lora
+from kernels_common._ops import lora as _lora
+
 from .lora import ClearedMappings, fits, is_low_rank, use_wrapper
 from .routing import LOG, Change, Mismatch, before, expect_signature, is_data
 
