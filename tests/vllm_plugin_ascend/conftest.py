@@ -38,10 +38,12 @@ def start_up(device):
     """Starts as a worker does: our plugin loads, and then vllm-ascend registers its layers."""
     from vllm import plugins
     from vllm.platforms import current_platform
+    from vllm.utils import torch_utils
 
     assert metadata.version("vllm-ascend") == os.environ["ASCEND_HOST_VLLM_ASCEND"]
     assert type(current_platform).__name__ == "NPUPlatform"
     type(current_platform).device_type = device.type
+    torch_utils.PIN_MEMORY = False
     before = set(sys.modules)
     plugins.load_general_plugins()
     imported = set(sys.modules) - before

@@ -1,7 +1,7 @@
-"""Takes kernels through upstream Triton's front end, on which each triton-ascend after 3.2.0 builds.
+"""Takes kernels through upstream Triton's front end, on which triton-ascend builds from 3.2.1 on.
 
-It needs a process whose `triton` is upstream's. Of what triton-ascend adds, only the options and the
-one cast that the kernels use are declared here, so any other use of its extensions fails.
+It needs a process whose `triton` is upstream's. Of what triton-ascend adds, only the options and
+the one cast that the kernels use are declared here, so any other use of its extensions fails.
 """
 
 import contextlib
@@ -82,7 +82,7 @@ class _Compiler(BaseBackend):
 
 
 def _with_overflow_mode(cast):
-    """triton-ascend replaces the method `cast` with one that takes this option, but not `tl.cast`."""
+    """triton-ascend gives this option to the method `cast`, but not to `tl.cast`."""
 
     @tl.core.builtin
     def extended(*arguments, overflow_mode=None, _builder=None, _semantic=None):
