@@ -122,9 +122,12 @@ def _route(
             )  # fmt: skip
             scores, offsets = _scores(values, count, by_softmax, by_sigmoid)
         logs = values - offsets[:, None]
-        shares = tl.where((scores < least) & (logs > -float("inf")), logs, scores)
+        # Comparing with anything but 0 would take a tile to hold the constant.
+        shares = tl.where((scores - least < 0) & (logs > -float("inf")), logs, scores)
         if has_bias:
             scores += load_row(bias, count, EXPERTS)[None, :]
+        elif by_sigmoid:  # one that is about to underflow ranks by its logit
+            scores = tl.where(values + 80.0 >= 0, scores, values)
         padded = tl.zeros((ROWS,), tl.float32)
         if has_padding:
             padded = load_row(padding + token, rows, ROWS).to(tl.float16).to(tl.float32)
