@@ -1,23 +1,50 @@
-"""SGLang's norms and activations, and its per-group quantisation."""
+"""SGLang's norms and activations."""
 
-from torch import Tensor, float32
+from collections.abc import Callable
+from typing import Any
 
-from kernels_common._ops import activation, norm
-from kernels_common._ops.fp8 import FMAX
+import torch
+from torch import Tensor, contiguous_format, empty_like
+
+from kernels_common._checks import INDICES, refuse, refuse_shape
 
 from .. import _ops
-from ._shared import expect_fp8, quantise_groups
+from ._layer import MAX_DIMS, WITHOUT_PDL, add_norm, gate_rows, norm, product_shape
+from ._shared import expect, expect_output, write_rows
 
 
 def rmsnorm(
+    input: Tensor,
+    weight: Tensor,
+    eps: Any = 1e-6,
+    out: Any = None,
+    enable_pdl: bool | None = None,
+) -> Tensor:
+    """As `llm_kernels.rms_norm`. `enable_pdl=False` makes the launch a plain one.
+
+    By position it also takes SGLang's own order `(input, weight, out, eps)`, in which an `out` of
+    None stands for `input`.
+    """
+    if type(eps) is not float and (eps is None or (isinstance(eps, Tensor) and eps.dim())):
+        eps, out = 1e-6 if out is None else out, input if eps is None else eps
+    if out is None:
+        out = empty_like(input, memory_format=contiguous_format)
+    norm(_ops if enable_pdl is None or enable_pdl else WITHOUT_PDL, out, input, weight, eps, 0.0)
+    return out  # type: ignore[no-any-return]
+
+
+def gemma_rmsnorm(
     input: Tensor,
     weight: Tensor,
     eps: float = 1e-6,
     out: Tensor | None = None,
     enable_pdl: bool | None = None,
 ) -> Tensor:
-    """As `llm_kernels.rms_norm`. `enable_pdl` only shapes SGLang's own launch."""
-    return norm.rms_norm(input, weight, eps, out=out)
+    """`rmsnorm` with the factor `1 + weight`."""
+    if out is None:
+        out = empty_like(input, memory_format=contiguous_format)
+    norm(_ops if enable_pdl is None or enable_pdl else WITHOUT_PDL, out, input, weight, eps, 1.0)
+    return out
 
 
 def fused_add_rmsnorm(
@@ -26,54 +53,103 @@ def fused_add_rmsnorm(
     weight: Tensor,
     eps: float = 1e-6,
     enable_pdl: bool | None = None,
+    *,
+    cast_x_before_out_mul: bool = False,
 ) -> None:
-    """As `llm_kernels.fused_add_rms_norm`. `enable_pdl` only shapes SGLang's own launch."""
-    _ops.fused_add_rms_norm(input, residual, weight, eps)
+    """As `llm_kernels.fused_add_rms_norm`. `enable_pdl=False` makes the launch a plain one.
 
-
-def silu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
-    """As `llm_kernels.silu_and_mul`."""
-    return activation.silu_and_mul(input, out=out)
-
-
-def gelu_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
-    """As `llm_kernels.gelu_and_mul`."""
-    return activation.gelu_and_mul(input, out=out)
-
-
-def gelu_tanh_and_mul(input: Tensor, out: Tensor | None = None) -> Tensor:
-    """As `llm_kernels.gelu_and_mul` with `approximate="tanh"`."""
-    return activation.gelu_and_mul(input, approximate="tanh", out=out)
-
-
-def sgl_per_token_group_quant_8bit(
-    input: Tensor,
-    output_q: Tensor,
-    output_s: Tensor,
-    group_size: int,
-    eps: float,
-    fp8_min: float,
-    fp8_max: float,
-    scale_ue8m0: bool = False,
-    fuse_silu_and_mul: bool = False,
-    masked_m: Tensor | None = None,
-    enable_v2: bool | None = None,
-) -> None:
-    """As `llm_kernels.per_group_fp8_quant` or `silu_and_mul_fp8_quant`, into the two outputs.
-
-    The scales are fp32, with any strides. `enable_v2` only chooses among SGLang's own kernels.
+    `cast_x_before_out_mul` normalises the unrounded sum, and rounds before the weight's product.
     """
-    name = "sgl_per_token_group_quant_8bit"
-    expect_fp8(name, "output_q", output_q.dtype)
-    top = FMAX[output_q.dtype]
-    if fp8_min != -top or fp8_max != top:
-        raise NotImplementedError(f"{name}: fp8_min and fp8_max must be {-top} and {top}")
-    if masked_m is not None:
-        raise NotImplementedError(f"{name}: masked_m is not implemented")
-    if scale_ue8m0 and output_s.dtype != float32:
-        raise NotImplementedError(f"{name}: scale_ue8m0 with packed scales is not implemented")
-    op = _ops.silu_and_mul_fp8_quant if fuse_silu_and_mul else _ops.per_group_fp8_quant
-    quantise_groups(name, op, output_q, output_s, input, group_size, eps, scale_ue8m0)
+    ops = _ops if enable_pdl is None or enable_pdl else WITHOUT_PDL
+    if not cast_x_before_out_mul:
+        add_norm(ops, input, residual, weight, eps, 0.0)
+        return
+    expect("fused_add_rmsnorm", "residual", residual, input.shape, [input.dtype], input)
+    total = (input.float() + residual).contiguous()
+    norm(ops, total, total, None, eps, 0.0)
+    add_norm(ops, input, residual, weight, eps, 0.0)  # checks the rest, and stores the sum
+    input.copy_(total.to(input.dtype) * weight)
 
 
-sgl_per_token_group_quant_fp8 = sgl_per_token_group_quant_8bit
+def gemma_fused_add_rmsnorm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
+    """`fused_add_rmsnorm` with the factor `1 + weight`."""
+    ops = _ops if enable_pdl is None or enable_pdl else WITHOUT_PDL
+    add_norm(ops, input, residual, weight, eps, 1.0)
+
+
+def _activation(name: str, op_name: str, *options: bool) -> Callable[..., Tensor]:
+    def activation(
+        input: Tensor,
+        out: Tensor | None = None,
+        expert_ids: Tensor | None = None,
+        expert_step: int = 1,
+        *,
+        sorted_token_ids: Tensor | None = None,
+        num_tokens_post_padded: Tensor | None = None,
+        num_valid_tokens: int = 0,
+    ) -> Tensor:
+        """As `llm_kernels.silu_and_mul` or `gelu_and_mul`.
+
+        Row `t` of `out` is left alone if `expert_ids[t // expert_step]` is -1, or if the two lists
+        of alignment are given and make it padding.
+        """
+        op = getattr(_ops, op_name)
+        if out is None:
+            out = input.new_empty(product_shape(input))
+        if expert_ids is not None:
+            expect_output(name, "out", out, product_shape(input), [input.dtype], input)
+            lists = sorted_token_ids, num_tokens_post_padded, num_valid_tokens
+            live = _routed_rows(name, input, expert_ids, expert_step, *lists)
+            write_rows(out, activation(input), live)
+        elif input.dim() > MAX_DIMS:
+            gate_rows(name, op, out, input, *options)
+        else:
+            op(out, input, *options)
+        return out
+
+    activation.__name__ = activation.__qualname__ = name
+    return activation
+
+
+def _routed_rows(
+    op: str,
+    input: Tensor,
+    expert_ids: Tensor,
+    step: int,
+    sorted_ids: Tensor | None,
+    padded_count: Any,
+    valid_count: int,
+) -> Tensor:
+    if step < 1:
+        refuse(op, "expert_step", "be at least 1", step)
+    rows = 1
+    for size in input.shape[:-1]:
+        rows = rows * size
+    row = torch.arange(rows, device=input.device)
+    experts = _entries(op, "expert_ids", expert_ids, (rows + step - 1) // step, input)
+    live = experts[row // step] != -1
+    if sorted_ids is not None:
+        expect(op, "num_tokens_post_padded", padded_count, None, INDICES, input)
+        token = _entries(op, "sorted_token_ids", sorted_ids, 0, input)
+        # Rows past the list lie past its padded count too.
+        token = torch.nn.functional.pad(token, (0, rows), value=-1)[row]
+        live = live & (row < padded_count.reshape(())) & (token >= 0) & (token < valid_count)
+    return live.view(input.shape[:-1])
+
+
+def _entries(op: str, name: str, ids: Tensor, least: int, input: Tensor) -> Tensor:
+    expect(op, name, ids, ids.shape, (*INDICES, torch.int16, torch.int8), input)
+    if ids.numel() < least:
+        refuse_shape(op, name, f"[at least {least}]", ids)
+    return ids.flatten()
+
+
+silu_and_mul = _activation("silu_and_mul", "silu_and_mul")
+gelu_and_mul = _activation("gelu_and_mul", "gelu_and_mul", False)
+gelu_tanh_and_mul = _activation("gelu_tanh_and_mul", "gelu_and_mul", True)

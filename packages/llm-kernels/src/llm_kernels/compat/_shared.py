@@ -1,12 +1,11 @@
-"""Conversions that both drop-in modules make."""
+"""Checks and conversions that both drop-in modules make."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, uint8
 
-from kernels_common._checks import refuse_shape
-from kernels_common._ops.fp8 import FMAX
+from kernels_common._checks import refuse, refuse_shape
 
 
 def fp32_bias(bias: Tensor | None) -> Tensor | None:
@@ -16,28 +15,68 @@ def fp32_bias(bias: Tensor | None) -> Tensor | None:
     return bias
 
 
-def expect_fp8(op: str, argument: str, dtype: torch.dtype) -> None:
-    if dtype not in FMAX:
-        raise NotImplementedError(f"{op}: {argument} of {dtype} is not implemented")
-
-
-def quantise_groups(
+def expect(
+    op: str,
     name: str,
-    op: Callable[..., None],
-    codes: Tensor,
-    scales: Tensor,
-    input: Tensor,
-    *options: object,
+    tensor: Tensor,
+    shape: Sequence[int] | None,
+    dtypes: Sequence[torch.dtype],
+    beside: Tensor,
 ) -> None:
-    """Runs a per-group op, which takes matrices, on tensors with further outer dimensions."""
-    if input.dim() <= 2:
-        op(codes, scales, input, *options)
-        return
-    for argument, tensor in (("the codes", codes), ("the scales", scales)):
-        if tensor.shape[:-1] != input.shape[:-1]:
-            refuse_shape(name, argument, f"{list(input.shape[:-1])} but for the last size", tensor)
-    if codes.is_contiguous() and scales.is_contiguous():
-        op(codes.flatten(0, -2), scales.flatten(0, -2), input.flatten(0, -2), *options)
-    else:
-        for i in range(input.shape[0]):
-            quantise_groups(name, op, codes[i], scales[i], input[i], *options)
+    """Checks an argument that no op will see. A shape of None stands for one element."""
+    if not isinstance(tensor, Tensor):
+        refuse(op, name, "be a tensor", type(tensor).__name__)
+    if shape is None and tensor.numel() != 1:
+        refuse(op, name, "have one element", f"shape {list(tensor.shape)}")
+    if shape is not None and tensor.shape != tuple(shape):
+        refuse_shape(op, name, str(list(shape)), tensor)
+    if tensor.dtype not in dtypes:
+        refuse(op, name, f"have dtype {' or '.join(map(str, dtypes))}", tensor.dtype)
+    if tensor.device != beside.device:
+        refuse(op, name, f"be on {beside.device}", tensor.device)
+
+
+def expect_output(
+    op: str,
+    name: str,
+    tensor: Tensor,
+    shape: Sequence[int],
+    dtypes: Sequence[torch.dtype],
+    beside: Tensor,
+) -> None:
+    """Also refuses what `copy_` would, which could be after another output has been written."""
+    expect(op, name, tensor, shape, dtypes, beside)
+    if any(step == 0 and size > 1 for size, step in zip(shape, tensor.stride(), strict=True)):
+        refuse(op, name, "not overlap itself", f"strides {list(tensor.stride())}")
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """`[..., width]` as a matrix: a view if the tensor is contiguous, else a copy."""
+    return torch.atleast_2d(tensor).contiguous().flatten(0, -2)
+
+
+def write_back(tensor: Tensor, rows: Tensor) -> None:
+    """Gives `tensor` what an op wrote to `as_rows(tensor)`."""
+    if not tensor.is_contiguous():
+        tensor.copy_(rows.view(tensor.shape))
+
+
+def unit_stride(tensor: Tensor) -> Tensor:
+    """The tensor itself if its last stride is 1, else a copy."""
+    return tensor if tensor.dim() == 0 or tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def write_rows(out: Tensor, values: Tensor, live: Tensor | None) -> None:
+    """Copies the rows that `live` marks, or all of them. `live` has no last dimension."""
+    values = values.view(out.shape)
+    if live is not None and out.element_size() == 1:  # not every device selects among fp8
+        values = torch.where(live[..., None], values.view(uint8), out.view(uint8)).view(out.dtype)
+    elif live is not None:
+        values = torch.where(live[..., None], values, out)
+    out.copy_(values)
+
+
+def flat_ids(topk_ids: Tensor) -> Tensor:
+    """Expert ids of any rank and integer type, as a vector that alignment takes."""
+    other = torch.int8, uint8, torch.int16, torch.uint16, torch.uint64
+    return (topk_ids.long() if topk_ids.dtype in other else topk_ids).flatten()

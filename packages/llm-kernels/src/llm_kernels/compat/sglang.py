@@ -7,30 +7,48 @@
 tensor([[1.5000, 1.5000]])
 """
 
-from torch import Tensor
+import torch
+from torch import Tensor, int32
+from torch.compiler import is_dynamo_compiling
 
-from kernels_common._checks import refuse, refuse_shape
-from kernels_common._ops import awq, routing
+from kernels_common._checks import refuse, refuse_shape, signed
+from kernels_common._ops import awq
 
 from .. import _ops
-from . import _vllm_fp8
+from ._sglang_fp8 import (
+    per_tensor_quant_fp8,
+    per_token_quant_fp8,
+    scaled_fp8_quant,
+    sgl_per_token_group_quant_8bit,
+)
+from ._sglang_gate import moe_fused_gate
 from ._sglang_layer import (
     fused_add_rmsnorm,
     gelu_and_mul,
     gelu_tanh_and_mul,
+    gemma_fused_add_rmsnorm,
+    gemma_rmsnorm,
     rmsnorm,
-    sgl_per_token_group_quant_8bit,
-    sgl_per_token_group_quant_fp8,
     silu_and_mul,
 )
-from ._shared import fp32_bias
+from ._sglang_rotary import (
+    FusedSetKVBufferArg,
+    apply_rope_with_cos_sin_cache_inplace,
+    rotary_embedding,
+)
+from ._shared import expect_output, flat_ids, fp32_bias
+from .vllm import awq_dequantize_triton
 
 __all__ = [
+    "FusedSetKVBufferArg",
     "apply_rope_with_cos_sin_cache_inplace",
     "awq_dequantize",
+    "awq_dequantize_triton",
     "fused_add_rmsnorm",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
+    "gemma_fused_add_rmsnorm",
+    "gemma_rmsnorm",
     "moe_align_block_size",
     "moe_fused_gate",
     "moe_sum",
@@ -40,77 +58,19 @@ __all__ = [
     "rmsnorm",
     "rotary_embedding",
     "scaled_fp8_quant",
+    "sgl_per_tensor_quant_fp8",
     "sgl_per_token_group_quant_8bit",
     "sgl_per_token_group_quant_fp8",
+    "sgl_per_token_group_quant_int8",
     "sgl_per_token_quant_fp8",
     "silu_and_mul",
     "topk_sigmoid",
     "topk_softmax",
 ]
 
-
-def scaled_fp8_quant(
-    input: Tensor,
-    scale: Tensor | None = None,
-    num_token_padding: int | None = None,
-    use_per_token_if_dynamic: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """As `llm_kernels.scaled_fp8_quant`, with zero rows added up to `num_token_padding`."""
-    return _vllm_fp8.scaled_fp8_quant(
-        input, scale, num_token_padding, None, use_per_token_if_dynamic
-    )
-
-
-def per_tensor_quant_fp8(
-    input: Tensor, output_q: Tensor, output_s: Tensor, is_static: bool = False
-) -> None:
-    """Quantises into `output_q`. The scale `output_s` is read if `is_static`, else written."""
-    if is_static:
-        _ops.fp8_quant_static(output_q, input, output_s)
-    else:
-        _ops.fp8_quant_per_tensor(output_q, output_s, input)
-
-
-def per_token_quant_fp8(input: Tensor, output_q: Tensor, output_s: Tensor) -> None:
-    """Quantises into `output_q`, and writes each row's scale to `[tokens]` or `[tokens, 1]`."""
-    _ops.fp8_quant_per_token(output_q, output_s, input, None)
-
-
+sgl_per_tensor_quant_fp8 = per_tensor_quant_fp8
 sgl_per_token_quant_fp8 = per_token_quant_fp8
-
-
-def rotary_embedding(
-    positions: Tensor,
-    query: Tensor,
-    key: Tensor | None,
-    head_size: int,
-    cos_sin_cache: Tensor,
-    is_neox: bool = True,
-) -> None:
-    """As `llm_kernels.rotary_embedding`."""
-    _ops.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox, 0, False)
-
-
-def apply_rope_with_cos_sin_cache_inplace(
-    q: Tensor,
-    k: Tensor,
-    cos_sin_cache: Tensor,
-    positions: Tensor,
-    *,
-    is_neox: bool,
-    rope_dim: int = 0,
-    fused_args: object = None,
-) -> None:
-    """Rotates `[tokens, heads, head_size]` in place. `rope_dim` is 0 or the cache's width."""
-    op = "apply_rope_with_cos_sin_cache_inplace"
-    if fused_args is not None:
-        raise NotImplementedError(f"{op}: fused_args is not implemented")
-    if q.dim() != 3:
-        refuse_shape(op, "q", "[tokens, heads, head_size]", q)
-    if rope_dim and cos_sin_cache.shape[-1:] != (rope_dim,):
-        expected = f"be 0 or the width of cos_sin_cache {list(cos_sin_cache.shape)}"
-        refuse(op, "rope_dim", expected, rope_dim)
-    _ops.rotary_embedding(positions, q, k, q.shape[2], cos_sin_cache, is_neox, 0, False)
+sgl_per_token_group_quant_fp8 = sgl_per_token_group_quant_int8 = sgl_per_token_group_quant_8bit
 
 
 def topk_softmax(
@@ -134,7 +94,7 @@ def topk_softmax(
         None,
         None,
         correction_bias,
-        moe_softcapping,
+        abs(moe_softcapping),
     )
 
 
@@ -144,34 +104,27 @@ def topk_sigmoid(
     gating_output: Tensor,
     renormalize: bool = False,
     correction_bias: Tensor | None = None,
-) -> None:
-    """As `llm_kernels.topk_sigmoid`, into two `[tokens, k]` tensors."""
-    bias = fp32_bias(correction_bias)
-    _ops.topk_sigmoid(topk_weights, topk_ids, gating_output, renormalize, bias, 1.0, None, None)
-
-
-def moe_fused_gate(
-    input_tensor: Tensor,
-    bias: Tensor,
-    num_expert_group: int,
-    topk_group: int,
-    topk: int,
+    routed_scaling_factor: float = 1.0,
     num_fused_shared_experts: int = 0,
-    routed_scaling_factor: float = 0,
-    apply_routed_scaling_factor_on_output: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """As `llm_kernels.grouped_topk` of a sigmoid, always renormalised."""
+) -> None:
+    """As `llm_kernels.topk_sigmoid`, into two `[tokens, k]` tensors.
+
+    The factor scales only renormalised weights. A shared expert takes the last column, with the id
+    after the last expert's. It weighs 1 if `renormalize`, else the others' sum over the factor.
+    """
+    bias, scale = fp32_bias(correction_bias), routed_scaling_factor if renormalize else 1.0
+    weights, ids = topk_weights, topk_ids
     if num_fused_shared_experts:
-        raise NotImplementedError("moe_fused_gate: num_fused_shared_experts is not implemented")
-    return routing.grouped_topk(
-        input_tensor,
-        topk,
-        num_groups=num_expert_group,
-        kept_groups=topk_group,
-        renormalize=True,
-        bias=fp32_bias(bias),
-        scale=routed_scaling_factor if apply_routed_scaling_factor_on_output else 1.0,
-    )
+        if num_fused_shared_experts != 1:
+            refuse("topk_sigmoid", "num_fused_shared_experts", "be 0 or 1", num_fused_shared_experts)
+        for name, tensor in (("topk_weights", weights), ("topk_ids", ids)):
+            if tensor.dim() != 2 or tensor.shape[1] < 2:
+                refuse_shape("topk_sigmoid", name, "[tokens, k + 1]", tensor)
+        weights, ids = weights[:, :-1], ids[:, :-1]
+    _ops.topk_sigmoid(weights, ids, gating_output, renormalize, bias, scale, None, None)
+    if num_fused_shared_experts:
+        shared = 1.0 if renormalize else weights.sum(1) / routed_scaling_factor
+        topk_weights[:, -1], signed(topk_ids)[:, -1] = shared, gating_output.shape[1]
 
 
 def moe_align_block_size(
@@ -179,30 +132,49 @@ def moe_align_block_size(
     num_experts: int,
     block_size: int,
     sorted_token_ids: Tensor,
-    experts_ids: Tensor,
-    num_tokens_post_pad: Tensor,
-    cumsum_buffer: Tensor,
+    experts_ids: Tensor | None = None,
+    num_tokens_post_pad: Tensor | None = None,
+    cumsum_buffer: Tensor | None = None,
     pad_sorted_token_ids: bool = False,
     ignore_invalid_expert: bool = False,
+    *,
+    expert_ids: Tensor | None = None,
+    write_inactive_prefix_count: bool = False,
+    map_invalid_experts_to_sentinel: bool = False,
+    pad_expert_ids: bool = False,
 ) -> None:
     """As `llm_kernels.moe_align_block_size`, where `num_experts` counts one more, for the id -1.
 
-    That id gets leading blocks labelled -1, unless `ignore_invalid_expert` drops it. The padding is
-    always written, and the scratch tensor `cumsum_buffer` never.
+    That id gets leading blocks labelled -1, unless `ignore_invalid_expert` drops it. Any id out of
+    range counts as -1 with `map_invalid_experts_to_sentinel`. With `write_inactive_prefix_count`,
+    `num_tokens_post_pad` has a second element, for the number of those blocks. All padding is always
+    written, and the scratch tensor `cumsum_buffer` never. SGLang itself spells `expert_ids`.
     """
+    op = "moe_align_block_size"
+    if (experts_ids is None) == (expert_ids is None) or num_tokens_post_pad is None:
+        raise TypeError(f"{op}: give num_tokens_post_pad, and one of experts_ids and expert_ids")
     if num_experts < 2:
-        expected = "count the experts and one more, so at least 2"
-        refuse("moe_align_block_size", "num_experts", expected, num_experts)
-    _ops.moe_align_block_size(
-        sorted_token_ids,
-        experts_ids,
-        num_tokens_post_pad,
-        topk_ids,
-        num_experts - 1,
-        block_size,
-        None,
-        not ignore_invalid_expert,
-    )
+        refuse(op, "num_experts", "count the experts and one more, so at least 2", num_experts)
+    blocks = expert_ids if experts_ids is None else experts_ids
+    count, experts, keep = num_tokens_post_pad, num_experts - 1, not ignore_invalid_expert
+    if not (write_inactive_prefix_count or map_invalid_experts_to_sentinel or is_dynamo_compiling()):
+        try:
+            return _ops.moe_align_block_size(
+                sorted_token_ids, blocks, count, topk_ids, experts, block_size, None, keep
+            )
+        except RuntimeError:
+            pass
+    ids = signed(flat_ids(topk_ids))
+    if map_invalid_experts_to_sentinel:
+        ids = ids.masked_fill((ids < 0) | (ids >= experts), -1)
+    if write_inactive_prefix_count:
+        expect_output(op, "num_tokens_post_pad", count, [2], [int32], ids)
+        count = count[:1]
+    _ops.moe_align_block_size(sorted_token_ids, blocks, count, ids, experts, block_size, None, keep)
+    if write_inactive_prefix_count:
+        unrouted = torch.sum(ids == -1) * keep
+        num_tokens_post_pad[1] = (unrouted + block_size - 1) // block_size
+    return None
 
 
 def moe_sum(input_tensor: Tensor, output_tensor: Tensor) -> None:

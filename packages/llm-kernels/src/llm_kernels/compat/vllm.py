@@ -7,24 +7,35 @@
 tensor([[3., 3.]])
 """
 
-from torch import Tensor
+from typing import Any
 
-from kernels_common._checks import refuse
+import torch
+from torch import Tensor, int32
+from torch.compiler import is_dynamo_compiling
+
+from kernels_common._checks import refuse, refuse_shape
 from kernels_common._ops import awq
+from kernels_common._ops.moe_align import local_ids
 from kernels_common._ops.routing import SCORINGS, choice_outputs
 
 from .. import _ops
-from ._shared import fp32_bias
+from ._shared import as_rows, expect_output, flat_ids, fp32_bias
 from ._vllm_fp8 import scaled_fp8_quant
+from ._vllm_fusions import (
+    fused_add_rms_norm_static_fp8_quant,
+    rms_norm_dynamic_per_token_quant,
+    rms_norm_per_block_quant,
+    rms_norm_static_fp8_quant,
+    silu_and_mul_per_block_quant,
+    silu_and_mul_quant,
+)
 from ._vllm_layer import (
     fused_add_rms_norm,
     gelu_and_mul,
     gelu_tanh_and_mul,
     per_token_group_quant_fp8,
     rms_norm,
-    rms_norm_dynamic_per_token_quant,
     silu_and_mul,
-    silu_and_mul_per_block_quant,
 )
 from ._vllm_lora import (
     bgmv_expand,
@@ -44,6 +55,7 @@ __all__ = [
     "bgmv_expand_slice",
     "bgmv_shrink",
     "fused_add_rms_norm",
+    "fused_add_rms_norm_static_fp8_quant",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "grouped_topk",
@@ -54,6 +66,8 @@ __all__ = [
     "per_token_group_quant_fp8",
     "rms_norm",
     "rms_norm_dynamic_per_token_quant",
+    "rms_norm_per_block_quant",
+    "rms_norm_static_fp8_quant",
     "rotary_embedding",
     "scaled_fp8_quant",
     "sgmv_expand",
@@ -61,6 +75,7 @@ __all__ = [
     "sgmv_shrink",
     "silu_and_mul",
     "silu_and_mul_per_block_quant",
+    "silu_and_mul_quant",
     "topk_sigmoid",
     "topk_softmax",
 ]
@@ -93,7 +108,7 @@ def topk_softmax(
     *,
     token_expert_indicies: Tensor | None = None,
 ) -> None:
-    """As `llm_kernels.topk_softmax`, into three `[tokens, k]` tensors.
+    """As `llm_kernels.topk_softmax`, into three `[..., k]` tensors.
 
     Entry `[t, j]` of `token_expert_indices` gets `j * tokens + t`; older vLLM spells it
     `token_expert_indicies`. The ids of a row marked in `is_padding` become -1.
@@ -102,17 +117,22 @@ def topk_softmax(
         raise TypeError("topk_softmax: give token_expert_indices, in one of its two spellings")
     if gating_output is None:
         raise TypeError("topk_softmax: gating_output is missing")
+    rows = token_expert_indicies if token_expert_indices is None else token_expert_indices
+    if gating_output.dim() != 2:
+        topk_weights, topk_ids, rows = _matrices("topk_softmax", topk_weights, topk_ids, rows)
+        gating_output = as_rows(gating_output)
+    bias = e_score_correction_bias
     _ops.topk_softmax(
-        topk_weights,
-        topk_ids,
-        gating_output,
-        renormalize,
-        e_score_correction_bias,
-        token_expert_indicies if token_expert_indices is None else token_expert_indices,
-        is_padding,
-        None,
-        0.0,
+        topk_weights, topk_ids, gating_output, renormalize, bias, rows, is_padding, None, 0.0
     )
+
+
+def _matrices(op: str, *outputs: Any) -> list[Tensor]:
+    """Views with one dimension of tokens."""
+    for output in outputs:
+        if output.dim() != 2 and not output.is_contiguous():
+            refuse(op, "the outputs", "be 2-D or contiguous", f"strides {list(output.stride())}")
+    return [output if output.dim() == 2 else as_rows(output) for output in outputs]
 
 
 def topk_sigmoid(
@@ -126,6 +146,10 @@ def topk_sigmoid(
     is_padding: Tensor | None = None,
 ) -> None:
     """As `llm_kernels.topk_sigmoid`, with the outputs and `is_padding` of `topk_softmax` here."""
+    if gating_output.dim() != 2:
+        outputs = _matrices("topk_sigmoid", topk_weights, topk_ids, token_expert_indices)
+        topk_weights, topk_ids, token_expert_indices = outputs
+        gating_output = as_rows(gating_output)
     _ops.topk_sigmoid(
         topk_weights,
         topk_ids,
@@ -183,25 +207,46 @@ def moe_align_block_size(
     expert_map: Tensor | None = None,
     scatter_idx: Tensor | None = None,
 ) -> None:
-    """As `llm_kernels.moe_align_block_size`, into the three given vectors."""
+    """As `llm_kernels.moe_align_block_size`, into the three given vectors.
+
+    Entry `i` of `scatter_idx`, in any shape, gets `i`, or -1 if id `i` is dropped.
+    """
+    if scatter_idx is None and not is_dynamo_compiling():
+        try:
+            return _ops.moe_align_block_size(
+                sorted_token_ids,
+                experts_ids,
+                num_tokens_post_pad,
+                topk_ids,
+                num_experts,
+                block_size,
+                expert_map,
+                False,
+            )
+        except RuntimeError:
+            pass
+    op, ids = "moe_align_block_size", flat_ids(topk_ids)
+    lists = sorted_token_ids, experts_ids, num_tokens_post_pad
+    if expert_map is not None and expert_map.dim() == 1:
+        expert_map = expert_map[:num_experts]
     if scatter_idx is not None:
-        raise NotImplementedError("moe_align_block_size: scatter_idx is not implemented")
-    _ops.moe_align_block_size(
-        sorted_token_ids,
-        experts_ids,
-        num_tokens_post_pad,
-        topk_ids,
-        num_experts,
-        block_size,
-        expert_map,
-        False,
-    )
+        expect_output(op, "scatter_idx", scatter_idx, scatter_idx.shape, [int32], ids)
+        if scatter_idx.numel() != ids.numel():
+            refuse_shape(op, "scatter_idx", f"[{ids.numel()}, 1], or any as large", scatter_idx)
+    _ops.moe_align_block_size(*lists, ids, num_experts, block_size, expert_map, False)
+    if scatter_idx is not None:
+        local, index = local_ids(ids, expert_map), torch.arange(ids.numel(), device=ids.device)
+        kept = (local >= 0) & (local < num_experts)
+        scatter_idx.copy_(torch.where(kept, index, -1).view(scatter_idx.shape))
+    return None
 
 
 def moe_sum(
     input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
 ) -> None:
     """As `llm_kernels.moe_sum`, into `output`. `expert_map` has no effect without `topk_ids`."""
+    if output.dim() != 2:
+        (output,) = _matrices("moe_sum", output)
     _ops.moe_sum(output, input, 1.0, topk_ids, None if topk_ids is None else expert_map)
 
 
