@@ -14,7 +14,14 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent))
 
 from devtools import ascend, compute_sanitizer, cuda, release, rocm, sanitizers, wheels, xpu
-from devtools.environment import Environment, for_device, managed, option_parser, requirements
+from devtools.environment import (
+    TOOLCHAINS,
+    Environment,
+    for_device,
+    managed,
+    option_parser,
+    requirements,
+)
 from devtools.suite import BACKEND_TESTS, SECOND_PASS, selection
 
 nox.options.sessions = ["test"]
@@ -172,6 +179,21 @@ def test_vllm_ascend(session: nox.Session) -> None:
     environment, version = ascend.with_alone(_with_vllm(session), "vllm-ascend")
     suite = ("tests/vllm_plugin_ascend",)
     _pytest(environment, "cpu", session.posargs, suite, ASCEND_HOST_VLLM_ASCEND=version)
+
+
+@nox.session(name="test-signatures")
+def test_signatures(session: nox.Session) -> None:
+    """Compare the drop-in modules' signatures with the source of vLLM's and SGLang's wheels."""
+    environment = managed(session, "test")
+    for need in requirements("upstream"):
+        folder = TOOLCHAINS / "upstream" / need
+        if not any(folder.glob("*.whl")):
+            options = "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder
+            environment.module("pip", "download", *options, need)
+        environment = environment.with_folder(next(folder.glob("*.whl")))
+    for name in wheels.CORE:
+        environment = environment.with_folder(wheels.source_of(name) / "src")
+    _pytest(environment, "cpu", ["-q", *session.posargs], ("tests/upstream",))
 
 
 @nox.session(name="test-installs")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from .compare import assert_agree
+from .compare import assert_agree, assert_all_same_bits
 
 
 class Data:
@@ -42,3 +42,22 @@ def assert_one_graph_serves(function, make_arguments):
         expected = function(*(argument.clone() for argument in arguments))
         with torch.compiler.set_stance(stance):
             assert_agree(compiled(*arguments), expected)
+
+
+def assert_refused(message, function, *args, error=RuntimeError, watch=(), **named):
+    """The call raises, and leaves each tensor among its arguments or in `watch` as it was."""
+    tensors = [value for value in (*args, *named.values(), *watch) if torch.is_tensor(value)]
+    before = [tensor.clone() for tensor in tensors]
+    with pytest.raises(error, match=message):
+        function(*args, **named)
+    assert_all_same_bits(tensors, before)
+
+
+def fp8_like(x, dtype=torch.float8_e4m3fn):
+    """Codes in the shape of `x`, whose bytes are all 77."""
+    return torch.full(x.shape, 77, dtype=torch.uint8, device=x.device).view(dtype)
+
+
+def swapped(tensor):
+    """The same values, with the first two dimensions' order in memory exchanged."""
+    return tensor.transpose(0, 1).contiguous().transpose(0, 1)

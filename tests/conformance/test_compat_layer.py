@@ -8,7 +8,7 @@ from llm_kernels.compat import sglang as sgl_kernel
 from llm_kernels.compat import vllm as ops
 
 from .compare import assert_all_same_bits, assert_same_bits
-from .drop_in import assert_one_graph_serves
+from .drop_in import assert_one_graph_serves, fp8_like
 from .drop_in import data as data
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -20,10 +20,6 @@ def call(request):
     if request.param == "by keyword":
         return lambda function, /, **named: function(**named)
     return lambda function, /, **named: function(*named.values())
-
-
-def fp8_like(x, dtype=FN):
-    return torch.empty(x.shape, dtype=dtype, device=x.device)
 
 
 def test_norms(data, call):
@@ -146,25 +142,6 @@ def test_sigmoid_routing(data, call, bias_type):
         factor = {"routed_scaling_factor": 2.5, "apply_routed_scaling_factor_on_output": applied}
         got = call(sgl_kernel.moe_fused_gate, **named, **factor)
         assert_all_same_bits(got, K.grouped_topk(logits, 3, **options, scale=scale))
-
-
-def test_options_that_we_lack_are_named(data):
-    x, scales, words = data.normal(4, 16), data.normal(4, 2), data.stale(4, 2)
-    group, codes = sgl_kernel.sgl_per_token_group_quant_fp8, fp8_like(x)
-    for name, function, *args in [
-        ("2-D weight", ops.rms_norm, x.clone(), x, x, 1e-6),
-        ("dtype", ops.per_token_group_quant_fp8, x, 8, 1e-10, torch.int8),
-        ("quant_dtype", ops.rms_norm_dynamic_per_token_quant, x, x[0], 1e-6, torch.int8),
-        ("quant_dtype", ops.silu_and_mul_per_block_quant, x, 8, torch.int8),
-        ("scale_ub", ops.silu_and_mul_per_block_quant, x, 8, FN, x[0, :1]),
-        ("output_q", group, x, fp8_like(x, torch.int8), scales, 8, 1e-10, -128, 127),
-        ("fp8_min", group, x, codes, scales, 8, 1e-10, -240.0, 240.0),
-        ("scale_ue8m0", group, x, codes, words, 8, 1e-10, -448.0, 448.0, True),
-        ("masked_m", group, x, codes, scales, 8, 1e-10, -448.0, 448.0, False, False, words),
-        ("num_fused_shared_experts", sgl_kernel.moe_fused_gate, x, x[0], 4, 2, 3, 1),
-    ]:
-        with pytest.raises(NotImplementedError, match=name):
-            function(*args)
 
 
 @pytest.mark.compile

@@ -53,8 +53,6 @@ def test_rotary(data):
         apply(q, k, cache, positions, is_neox=True, rope_dim=2)
     with pytest.raises(RuntimeError, match=r"q must have shape \[tokens, heads, head_size\]"):
         apply(q[0], k[0], cache, positions, is_neox=True)
-    with pytest.raises(NotImplementedError, match="fused_args"):
-        apply(q, k, cache, positions, is_neox=True, fused_args=object())
 
 
 @pytest.mark.parametrize("renormalize", [False, True])

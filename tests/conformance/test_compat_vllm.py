@@ -130,8 +130,6 @@ def test_align_takes_experts_before_block_size(data):
     named = dict(zip(names, outputs, strict=True), expert_map=data.tensor([1, -1, 0]))
     ops.moe_align_block_size(topk_ids=ids, num_experts=3, block_size=2, **named)
     assert [part.tolist() for part in outputs] == [[0, 4, 1, 2, 4, 4, 4], [0, 1, -1, -1], [4]]
-    with pytest.raises(NotImplementedError, match="scatter_idx"):
-        ops.moe_align_block_size(ids, 3, 2, *outputs, None, data.stale(4))
 
 
 def test_sum_uses_the_expert_map_only_with_ids(data):

@@ -148,6 +148,34 @@ def test_a_bad_list_writes_nothing(data, list_ops):
     assert_same_values(out, before)
 
 
+@pytest.mark.parametrize("reduction", ["atomic", "kernel"])
+def test_shrink_takes_a_reduction_and_any_strides(data, reduction):
+    x, a, y = data.whole(16, 5).T, data.whole(2, 4, 16), data.normal(1, 5, 4)
+    ops.lora_shrink(x, [a], y, *metadata(data).values(), 1.0, split_k_reduction=reduction)
+    assert_same_values(y[0].cpu(), product(x, a))
+
+
+def test_mixed_dtypes_a_wide_output_and_any_strides(data, indices, segments):
+    x, a, b = data.whole(5, 8).bfloat16(), data.whole(2, 8, 4).mT, data.whole(2, 4, 8).mT.float()
+    for shrink, expand, rows in (
+        (ops.bgmv_shrink, ops.bgmv_expand, [indices]),
+        (ops.sgmv_shrink, ops.sgmv_expand, segments.values()),
+    ):
+        y, out = data.stale(5, 6, dtype=torch.float32), data.whole(8, 5).T
+        shrink(x, a, y, *rows, 1.0)
+        assert_same_values(y.cpu(), torch.nn.functional.pad(product(x, a), (0, 2), value=77))
+        expected = expanded(out, y[:, :4], b, 0, True)
+        expand(y[:, :4], b, out, *rows, True)
+        assert_same_values(out.cpu(), expected)
+
+
+def test_one_row_expands_into_all(data):
+    y, b, out = data.whole(1, 4), data.whole(2, 8, 4), data.whole(3, 8)
+    expected = out + (b[1] * y).sum(1)
+    ops.bgmv_expand(y, b, out, data.tensor([1]))
+    assert_same_values(out, expected)
+
+
 def test_the_no_lora_flag_wins_over_a_stale_mapping(data):
     rows, weights = metadata(data, no_lora=True).values(), [data.whole(2, 4, 4)]
     y, out = data.stale(1, 5, 4, dtype=torch.half), data.stale(5, 4, dtype=torch.half)
@@ -174,6 +202,7 @@ def test_everything_traces(data):
         ops.sgmv_expand_slice(y[1], w, out[3], *segments, 2, 4)
         ops.sgmv_expand(y[2:4], [w, w], out[4], *segments, offset_start=1)
         ops.lora_expand(y[4:], [w, w], out[5], *rows, 1)
+        ops.bgmv_expand(y[0].float(), w.mT.bfloat16(), out[0], indices)
         return y, out
 
     def arguments(tokens):

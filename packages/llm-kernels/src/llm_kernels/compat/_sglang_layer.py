@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, contiguous_format, empty_like
 
-from kernels_common._checks import INDICES, refuse, refuse_shape
+from kernels_common._checks import FLOATS, INDICES, refuse, refuse_shape
 
 from .. import _ops
 from ._layer import MAX_DIMS, WITHOUT_PDL, add_norm, gate_rows, norm, product_shape
@@ -65,6 +65,7 @@ def fused_add_rmsnorm(
         add_norm(ops, input, residual, weight, eps, 0.0)
         return
     expect("fused_add_rmsnorm", "residual", residual, input.shape, [input.dtype], input)
+    expect("fused_add_rmsnorm", "weight", weight, input.shape[-1:], FLOATS, input)
     total = (input.float() + residual).contiguous()
     norm(ops, total, total, None, eps, 0.0)
     add_norm(ops, input, residual, weight, eps, 0.0)  # checks the rest, and stores the sum

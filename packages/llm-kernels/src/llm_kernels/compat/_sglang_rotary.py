@@ -15,7 +15,7 @@ _OP = "apply_rope_with_cos_sin_cache_inplace"
 
 @dataclass
 class FusedSetKVBufferArg:
-    """Values with as many elements as the keys, two caches `[slots, ...]`, and each token's slot."""
+    """Values as large as the keys, two caches `[slots, ...]`, and the slot of each token."""
 
     value: Tensor
     k_buffer: Tensor

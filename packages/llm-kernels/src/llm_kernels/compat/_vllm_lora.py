@@ -33,7 +33,9 @@ def bgmv_shrink(
             return _ops.bgmv_shrink(inputs, weights, output_tensor, lora_indices_tensor, scaling)
         except RuntimeError:
             pass
-    return _converted(_ops.bgmv_shrink, inputs, weights, output_tensor, lora_indices_tensor, scaling)
+    return _converted(
+        _ops.bgmv_shrink, inputs, weights, output_tensor, lora_indices_tensor, scaling
+    )
 
 
 def bgmv_expand(
@@ -59,7 +61,14 @@ def bgmv_expand_slice(
 ) -> None:
     """As `llm_kernels.bgmv_expand`; `slice_size` must be the width of the weights."""
     _check_slice_size("bgmv_expand_slice", slice_size, lora_b_weights)
-    _run(_ops.bgmv_expand, inputs, lora_b_weights, output_tensor, lora_indices_tensor, slice_offset, add_inputs
+    _run(
+        _ops.bgmv_expand,
+        inputs,
+        lora_b_weights,
+        output_tensor,
+        lora_indices_tensor,
+        slice_offset,
+        add_inputs,
     )
 
 

@@ -116,7 +116,9 @@ def topk_sigmoid(
     weights, ids = topk_weights, topk_ids
     if num_fused_shared_experts:
         if num_fused_shared_experts != 1:
-            refuse("topk_sigmoid", "num_fused_shared_experts", "be 0 or 1", num_fused_shared_experts)
+            refuse(
+                "topk_sigmoid", "num_fused_shared_experts", "be 0 or 1", num_fused_shared_experts
+            )
         for name, tensor in (("topk_weights", weights), ("topk_ids", ids)):
             if tensor.dim() != 2 or tensor.shape[1] < 2:
                 refuse_shape("topk_sigmoid", name, "[tokens, k + 1]", tensor)
@@ -147,7 +149,7 @@ def moe_align_block_size(
 
     That id gets leading blocks labelled -1, unless `ignore_invalid_expert` drops it. Any id out of
     range counts as -1 with `map_invalid_experts_to_sentinel`. With `write_inactive_prefix_count`,
-    `num_tokens_post_pad` has a second element, for the number of those blocks. All padding is always
+    `num_tokens_post_pad` has a second element, for the number of those blocks. Padding is always
     written, and the scratch tensor `cumsum_buffer` never. SGLang itself spells `expert_ids`.
     """
     op = "moe_align_block_size"
@@ -157,7 +159,9 @@ def moe_align_block_size(
         refuse(op, "num_experts", "count the experts and one more, so at least 2", num_experts)
     blocks = expert_ids if experts_ids is None else experts_ids
     count, experts, keep = num_tokens_post_pad, num_experts - 1, not ignore_invalid_expert
-    if not (write_inactive_prefix_count or map_invalid_experts_to_sentinel or is_dynamo_compiling()):
+    if not (
+        write_inactive_prefix_count or map_invalid_experts_to_sentinel or is_dynamo_compiling()
+    ):
         try:
             return _ops.moe_align_block_size(
                 sorted_token_ids, blocks, count, topk_ids, experts, block_size, None, keep

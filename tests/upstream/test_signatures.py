@@ -1,0 +1,153 @@
+"""Each call that fits a signature of vLLM or SGLang fits the drop-in, with the same meaning.
+
+The packages are read, never imported. They may be installed, or be wheels on the path.
+"""
+
+import ast
+import inspect
+import re
+from functools import cache, partial
+from importlib import metadata
+from inspect import Parameter, Signature
+
+import pytest
+import torch
+
+from llm_kernels.compat import sglang, vllm
+
+CUSTOM_OPS = """rotary_embedding rms_norm fused_add_rms_norm rms_norm_dynamic_per_token_quant
+rms_norm_per_block_quant silu_and_mul_per_block_quant awq_dequantize scaled_fp8_quant moe_sum
+moe_align_block_size topk_softmax topk_sigmoid grouped_topk"""
+BGMV = "bgmv_shrink bgmv_expand bgmv_expand_slice"
+GATED = "silu_and_mul gelu_and_mul gelu_tanh_and_mul"
+NORMS = "rmsnorm fused_add_rmsnorm gemma_rmsnorm gemma_fused_add_rmsnorm"
+GROUPS = " ".join(f"sgl_per_token_group_quant_{kind}" for kind in ("8bit", "fp8", "int8"))
+QUANT, OPS = "vllm/model_executor/layers/quantization", "sglang/kernels/ops"
+SOURCES = {
+    "vllm/_custom_ops.py": CUSTOM_OPS,
+    "vllm/lora/ops/torch_ops/lora_ops.py": f"{BGMV} {BGMV.replace('bgmv', 'sgmv')}",
+    "vllm/lora/ops/xpu_ops/lora_ops.py": BGMV,
+    "vllm/lora/ops/triton_ops/lora_shrink_op.py": "_lora_shrink",
+    "vllm/lora/ops/triton_ops/lora_expand_op.py": "_lora_expand",
+    f"{QUANT}/awq_triton.py": "awq_dequantize_triton",
+    f"{QUANT}/utils/fp8_utils.py": "per_token_group_quant_fp8",
+    "sgl_kernel/elementwise.py": f"{NORMS} {GATED} rotary_embedding",
+    "sgl_kernel/gemm.py": f"{GROUPS} sgl_per_token_quant_fp8",
+    "sgl_kernel/moe.py": "moe_align_block_size topk_softmax topk_sigmoid moe_sum moe_sum_reduce",
+    f"{OPS}/activation/activation.py": GATED,
+    f"{OPS}/attention/rope.py": "rotary_embedding apply_rope_with_cos_sin_cache_inplace "
+    "FusedSetKVBufferArg",
+    f"{OPS}/layernorm/norm.py": "fused_add_rmsnorm",
+    f"{OPS}/moe/__init__.py": "moe_align_block_size topk_softmax",
+    f"{OPS}/moe/moe_align.py": "moe_align_block_size",
+    f"{OPS}/moe/moe_fused_gate.py": "moe_fused_gate",
+    f"{OPS}/moe/moe_topk_sigmoid.py": "topk_sigmoid",
+    f"{OPS}/moe/moe_topk_softmax.py": "topk_softmax",
+    f"{OPS}/quantization/__init__.py": "sgl_per_token_quant_fp8 sgl_per_token_group_quant_8bit",
+    f"{OPS}/quantization/awq_dequantize.py": "awq_dequantize",
+    f"{OPS}/quantization/awq_triton.py": "awq_dequantize_triton",
+    f"{OPS}/quantization/fp8_kernel.py": "scaled_fp8_quant",
+    f"{OPS}/quantization/per_tensor_quant_fp8.py": "per_tensor_quant_fp8",
+    f"{OPS}/quantization/per_token_quant_fp8.py": "per_token_quant_fp8",
+}
+# vLLM has no Python for these. Their schemas are strings in its library.
+SCHEMAS = "rms_norm_static_fp8_quant", "fused_add_rms_norm_static_fp8_quant", "silu_and_mul_quant"
+# Where upstream has two spellings, the one that holds the position here.
+SPELLINGS = {
+    ("bgmv_shrink", "lora_b_weights"): "lora_a_weights",
+    ("moe_align_block_size", "expert_ids"): "experts_ids",
+}
+
+
+def file_of(path):
+    package = path.split("/")[0].replace("sgl_kernel", "sglang-kernel")
+    return metadata.distribution(package).locate_file(path)
+
+
+@cache
+def tree_of(path):
+    return ast.parse(file_of(path).read_text(encoding="utf-8"))
+
+
+def signatures(path, name):
+    """One for each definition of the name, which may be a dataclass or an alias."""
+    for node in ast.walk(tree_of(path)):
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            yield signature_of(node.args)
+        elif isinstance(node, ast.ClassDef) and node.name == name:
+            fields = [field.target.id for field in node.body if isinstance(field, ast.AnnAssign)]
+            yield Signature([Parameter(field, Parameter.POSITIONAL_OR_KEYWORD) for field in fields])
+        elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
+            yield from signatures(path, node.value.id)
+
+
+def signature_of(args):
+    assert not (args.posonlyargs or args.vararg or args.kwarg)
+    defaults = [None] * (len(args.args) - len(args.defaults)) + args.defaults
+    return Signature(
+        [
+            Parameter(arg.arg, kind, default=ast.literal_eval(value) if value else Parameter.empty)
+            for kind, names, values in (
+                (Parameter.POSITIONAL_OR_KEYWORD, args.args, defaults),
+                (Parameter.KEYWORD_ONLY, args.kwonlyargs, args.kw_defaults),
+            )
+            for arg, value in zip(names, values, strict=True)
+        ]
+    )
+
+
+def our_signature(function):
+    """A function with two signatures passes `*args` and `**kwargs` on to one that names them."""
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if len(named) < len(parameters):
+        helpers = function.__globals__
+        rest = helpers.get("_gate") or partial(helpers["_expand_options"], 0)
+        named += inspect.signature(rest).parameters.values()
+    return Signature(named)
+
+
+def assert_fits(function, theirs):
+    ours, parameters = our_signature(function), theirs.parameters.values()
+    positional = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
+    spelled = {SPELLINGS.get((function.__name__, name), name): name for name in positional}
+    assert ours.bind(*positional).arguments == spelled
+    keywords = {name: name for name in theirs.parameters}
+    assert ours.bind(**keywords).arguments == keywords
+    required = ours.bind(**{p.name: p.name for p in parameters if p.default is p.empty})
+    required.apply_defaults()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    assert {name: required.arguments[name] for name in defaults} == defaults
+
+
+@pytest.mark.parametrize(
+    ("path", "name"), [(path, name) for path, names in SOURCES.items() for name in names.split()]
+)
+def test_signature(path, name):
+    found = list(signatures(path, name))
+    assert found
+    for theirs in found:
+        assert_fits(getattr(vllm if path.startswith("vllm") else sglang, name.lstrip("_")), theirs)
+
+
+def test_schemas():
+    library = file_of("vllm/_C_stable_libtorch.abi3.so").read_bytes()
+    for name in SCHEMAS:
+        (text,) = re.findall(rb"\0(%b\([^\0]*)" % name.encode(), library)
+        arguments = torch._C.parse_schema(text.decode()).arguments
+        assert not any(argument.has_default_value() for argument in arguments)
+        kind = Parameter.POSITIONAL_OR_KEYWORD
+        assert_fits(getattr(vllm, name), Signature([Parameter(a.name, kind) for a in arguments]))
+
+
+@pytest.mark.parametrize(
+    ("module", "package", "others"),
+    [
+        # New vLLM has no wrapper for the activations.
+        (vllm, "vllm", [*SCHEMAS, *GATED.split()]),
+        (sglang, "sgl", ["sgl_per_tensor_quant_fp8"]),
+    ],
+)
+def test_no_function_is_left_out(module, package, others):
+    listed = " ".join(names for path, names in SOURCES.items() if path.startswith(package))
+    assert set(module.__all__) == {name.lstrip("_") for name in listed.split()} | set(others)
