@@ -111,7 +111,7 @@ def assert_fits(function, theirs):
     ours, parameters = our_signature(function), theirs.parameters.values()
     positional = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
     spelled = {SPELLINGS.get((function.__name__, name), name): name for name in positional}
-    assert ours.bind(*positional).arguments == spelled
+    assert ours.bind_partial(*positional).arguments == spelled
     keywords = {name: name for name in theirs.parameters}
     assert ours.bind(**keywords).arguments == keywords
     required = ours.bind(**{p.name: p.name for p in parameters if p.default is p.empty})
