@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, contiguous_format, empty_like
+from torch.compiler import is_dynamo_compiling
 
 from kernels_common._checks import FLOATS, INDICES, refuse, refuse_shape
 
@@ -62,6 +63,13 @@ def fused_add_rmsnorm(
     """
     ops = _ops if enable_pdl is None or enable_pdl else WITHOUT_PDL
     if not cast_x_before_out_mul:
+        if not is_dynamo_compiling():
+            try:
+                ops.fused_add_rms_norm(input, residual, weight, eps)
+                return
+            except RuntimeError:
+                if input.dim() <= MAX_DIMS and (weight is None or weight.dtype == input.dtype):
+                    raise
         add_norm(ops, input, residual, weight, eps, 0.0)
         return
     expect("fused_add_rmsnorm", "residual", residual, input.shape, [input.dtype], input)
