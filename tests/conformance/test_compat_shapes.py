@@ -67,8 +67,12 @@ def test_gemma_norms_fp32_weights_and_plain_launches(data, enable_pdl, offset, w
         got[0] = getattr(sgl_kernel, f"{prefix}rmsnorm")(x, weight, 0.5, None, enable_pdl)
         getattr(sgl_kernel, f"{prefix}fused_add_rmsnorm")(*got[1:], weight, 0.5, enable_pdl)
     assert_all_same_bits(got, [*want, x + residual])
-    plain = [event for event in profile.events() if "::serial_" in event.name]
-    assert len(plain) == (2 if enable_pdl is False else 0)
+    wide = offset or weight_type != x.dtype
+    names = (
+        ("offset_rms_norm", "offset_add_rms_norm") if wide else ("rms_norm", "fused_add_rms_norm")
+    )
+    called = {event.name for event in profile.events()}
+    assert [f"llm_kernels::serial_{name}" in called for name in names] == [enable_pdl is False] * 2
     if not offset:
         ops.rms_norm(got[0].zero_(), x, weight, 0.5)
         ops.fused_add_rms_norm(x, residual, weight, 0.5)
