@@ -55,7 +55,7 @@ def split_groups(op: str, input: Tensor, group_size: int) -> Tensor:
     hidden = input.shape[-1]
     if group_size < 1 or hidden % group_size:
         refuse(op, "group_size", f"divide the {hidden} columns to quantise", group_size)
-    return input.float().unflatten(-1, (hidden // group_size, group_size))
+    return input.float().reshape(*input.shape[:-1], hidden // group_size, group_size)
 
 
 def find_scales(groups: Tensor, top: float, eps: float = 0.0) -> Tensor:

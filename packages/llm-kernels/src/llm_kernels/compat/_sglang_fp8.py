@@ -147,4 +147,4 @@ def _pack_exponents(scales: Tensor) -> Tensor:
     exponents = scales.view(int32) >> 23
     exponents = torch.nn.functional.pad(exponents, (0, 4 * words - scales.shape[1]))
     shifts = torch.arange(0, 32, 8, dtype=int32, device=scales.device)
-    return (exponents.unflatten(1, (words, 4)) << shifts).sum(2, dtype=int32)
+    return (exponents.view(scales.shape[0], words, 4) << shifts).sum(2, dtype=int32)

@@ -52,7 +52,8 @@ def expect_output(
 
 def as_rows(tensor: Tensor) -> Tensor:
     """`[..., width]` as a matrix: a view if the tensor is contiguous, else a copy."""
-    return torch.atleast_2d(tensor).contiguous().flatten(0, -2)
+    dense = tensor.contiguous()
+    return dense.flatten(0, -2) if dense.dim() > 1 else dense.view(1, dense.numel())
 
 
 def write_back(tensor: Tensor, rows: Tensor) -> None:
