@@ -1,6 +1,7 @@
 """Builds our wheels, and installs them where only one session sees them."""
 
 import shutil
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -28,10 +29,13 @@ def build(environment: Environment, package: str, **variables: str) -> Path:
 
 
 def build_from(environment: Environment, source: Path, name: str, **variables: str) -> Path:
-    """Builds `source` in `build/NAME`, and returns the folder that holds its wheel."""
+    """Builds `source` under `build/`, and returns the folder that holds its wheel."""
     folder = BUILD / "wheels" / environment.session.name / name
     shutil.rmtree(folder, ignore_errors=True)
-    reuse = f"--config-settings=build-dir={BUILD / name}"
+    # CMake keeps a folder's first compiler, so each compiler has a folder of its own.
+    compiler = "".join(variables.get(each, "") for each in ("CXX", "CUDACXX", "ROCM_PATH"))
+    suffix = f"-{zlib.crc32(compiler.encode()):08x}" if compiler else ""
+    reuse = f"--config-settings=build-dir={BUILD / name}{suffix}"
     offline = ("--no-build-isolation", "--no-deps", "--no-index")
     environment.module("pip", "wheel", "-q", *offline, "-w", folder, reuse, source, **variables)
     return folder

@@ -1,15 +1,18 @@
 """Finds or fetches Intel's compilers, and builds the XPU wheel and the tests' SYCL library."""
 
 import fcntl
+import functools
 import os
+import shlex
 import shutil
 from pathlib import Path
 
-from . import debian, wheels
-from .environment import ROOT, TOOLCHAINS, Environment, ask_torch
+from . import conda, debian, wheels
+from .environment import ROOT, TOOLCHAINS, Environment, ask_torch, requirements
 
 _ONEAPI = TOOLCHAINS / "oneapi"
 _ONEAPI_PACKAGES = ("dpcpp_impl_linux-64=2025.3.2", "intel-opencl-rt=2025.3.2")
+_RUNTIME = TOOLCHAINS / "sycl-2026"
 _OCLOC = TOOLCHAINS / "ocloc"
 _FINISHED = "fetched"  # a file that a fetch writes last
 
@@ -23,11 +26,11 @@ def has_gpu() -> bool:
 
 
 def find_icpx() -> Path | None:
-    fetched = _ONEAPI / "bin" / "icpx" if (_ONEAPI / _FINISHED).exists() else None
-    for candidate in ("icpx", "/opt/intel/oneapi/compiler/latest/bin/icpx", fetched):
-        if candidate and (found := shutil.which(candidate)):
+    for candidate in ("icpx", "/opt/intel/oneapi/compiler/latest/bin/icpx"):
+        if found := shutil.which(candidate):
             return Path(found)
-    return None
+    root = _fetched_root()
+    return root / "bin" / "icpx" if (root / _FINISHED).exists() else None
 
 
 def need_icpx(environment: Environment) -> Path:
@@ -35,23 +38,54 @@ def need_icpx(environment: Environment) -> Path:
     TOOLCHAINS.mkdir(parents=True, exist_ok=True)
     with _ONEAPI.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        return find_icpx() or _fetch_icpx(environment)
+        if found := find_icpx():
+            return found
+        if not (_ONEAPI / _FINISHED).exists():
+            _fetch_compiler(environment)
+        if _fetched_root() == _RUNTIME:
+            _fetch_runtime(environment)
+        return _fetched_root() / "bin" / "icpx"
 
 
-def _fetch_icpx(environment: Environment) -> Path:
-    """Installs DPC++ and the OpenCL CPU runtime into the cache."""
-    installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if installer is None:
-        environment.session.error(
-            "No icpx on PATH. Source oneAPI's setvars.sh, or install micromamba to have it fetched"
-        )
-    shutil.rmtree(_ONEAPI, ignore_errors=True)
-    channel = ("--override-channels", "--channel", "conda-forge")
-    environment.run(installer, "create", "-yq", "--prefix", _ONEAPI, *channel, *_ONEAPI_PACKAGES)
+@functools.cache
+def _fetched_root() -> Path:
+    """The current runtime's, unless the running Python has a torch on the compiler's own."""
+    return _ONEAPI if ask_torch("torch.version.xpu").startswith("2025") else _RUNTIME
+
+
+def _fetch_compiler(environment: Environment) -> None:
+    conda.create(environment, _ONEAPI, *_ONEAPI_PACKAGES)
     # Its settings would link the C++ library that came with it, which is newer than most hosts'.
     (_ONEAPI / "bin" / "icpx.cfg").write_text("--gcc-toolchain=/usr\n")
     (_ONEAPI / _FINISHED).touch()
-    return _ONEAPI / "bin" / "icpx"
+
+
+def _fetch_runtime(environment: Environment) -> None:
+    """Installs the SYCL runtime of 2026, and an icpx that builds for it.
+
+    Neither conda-forge nor PyPI has the compiler of 2026. That of 2025 takes this runtime's headers
+    and library, with sycl_images.cpp to make up for the one format on which the two differ.
+    """
+    shutil.rmtree(_RUNTIME, ignore_errors=True)
+    alone = ("--quiet", "--ignore-installed", "--prefix", _RUNTIME)
+    environment.module("pip", "install", *alone, *requirements("sycl"))
+    include, lib = _RUNTIME / "include", _RUNTIME / "lib"
+    source = Path(__file__).with_name("sycl_images.cpp")
+    environment.run("c++", "-std=c++17", "-O2", "-fPIC", "-c", source, "-o", lib / "sycl_images.o")
+    (lib / "libsycl.so").write_text("INPUT(sycl_images.o libsycl.so.9)\n")  # a linker script
+    command = (
+        f"{_ONEAPI}/bin/icpx",
+        "--start-no-unused-arguments",
+        f"-isystem{include}/sycl/stl_wrappers",
+        f"-isystem{include}",
+        f"-L{lib}",
+        "-Wl,--wrap=__sycl_register_lib,--wrap=__sycl_unregister_lib",
+        "--end-no-unused-arguments",
+    )
+    icpx = _RUNTIME / "bin" / "icpx"
+    icpx.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    icpx.chmod(0o755)
+    (_RUNTIME / _FINISHED).touch()
 
 
 def find_ocloc() -> Path | None:
@@ -87,5 +121,9 @@ def build_portable(environment: Environment, icpx: Path, width: int) -> Path:
 
 def runtime_variables(icpx: Path) -> dict[str, str]:
     """What a process needs to find the SYCL runtime of this compiler."""
-    folders = (str(icpx.parent.parent / "lib"), os.environ.get("LD_LIBRARY_PATH"))
-    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
+    lib = icpx.parent.parent / "lib"
+    folders = filter(None, (str(lib), os.environ.get("LD_LIBRARY_PATH")))
+    variables = {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
+    if lib.parent == _RUNTIME:  # pip does not register the CPU device with OpenCL's loader
+        variables["OCL_ICD_FILENAMES"] = str(lib / "libintelocl.so")
+    return variables

@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 
 include(sycl.cmake)
 project(kernels_xpu LANGUAGES CXX)
+llm_kernels_find_sycl_runtime(runtime)
 include(common/cmake/LlmKernels.cmake)
 
 # Read on every run, so that a reused build folder follows it.
@@ -26,5 +27,6 @@ target_link_options(
 
 # What probe() must know without loading the library.
 file(WRITE "${CMAKE_BINARY_DIR}/build.json"
-     "{\"oneapi\": \"${CMAKE_CXX_COMPILER_VERSION}\", \"architectures\": \"${architectures}\"}\n")
+     "{\"oneapi\": \"${CMAKE_CXX_COMPILER_VERSION}\", \"runtime\": \"${runtime}\", "
+     "\"architectures\": \"${architectures}\"}\n")
 install(FILES "${CMAKE_BINARY_DIR}/build.json" DESTINATION kernels_xpu)

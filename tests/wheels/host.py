@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib import import_module, metadata
 from pathlib import Path
 
 import torch
@@ -23,6 +24,24 @@ def python(*arguments, **variables):
 
 def output_of(*command):
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def package_of(backend):
+    """The installed package of a backend, such as kernels_cuda or kernels_cuda12 for "cuda"."""
+    (entry,) = metadata.entry_points(group="llm_kernels.backends", name=backend)
+    return import_module(entry.module)
+
+
+def refusal_to_build(package, folder, **variables):
+    """What CMake says of a package with these variables, which must fail."""
+    source, interpreter = ROOT / "packages" / package, f"-DPython_EXECUTABLE={sys.executable}"
+    command = ["cmake", "-GNinja", interpreter, f"-DSKBUILD_PROJECT_NAME={package}", source]
+    folder.mkdir()
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    return " ".join(done.stderr.split())
 
 
 def library_of(package):
@@ -48,6 +67,14 @@ def kernels_in(*folders):
     text = "".join(path.read_text() for folder in folders for path in (ROOT / folder).iterdir())
     structs = re.findall(r"^struct (\w+) : (.*?)^};", text, re.MULTILINE | re.DOTALL)
     return {name for name, body in structs if re.search(r"void operator\(\)\([\w:]*Shared&", body)}
+
+
+def set_variables(monkeypatch, **variables):
+    """None unsets one."""
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value or "")
+        if value is None:
+            monkeypatch.delenv(name)
 
 
 def pretend_torch(monkeypatch, **versions):

@@ -12,7 +12,9 @@ from kernels_common import native
 from . import host
 
 LIBRARY = host.library_of(kernels_xpu)
-YEAR = native.build_of(LIBRARY.parent)["oneapi"][:4]
+YEAR = native.build_of(LIBRARY.parent)["runtime"]
+# What torch 2.12 and 2.13 have: their torch.version.xpu, and their SYCL runtime.
+TORCH, RUNTIME = {"2025": ("20250302", "libsycl.so.8"), "2026": ("20260000", "libsycl.so.9")}[YEAR]
 TARGETS = (os.environ.get("TORCH_XPU_ARCH_LIST") or "pvc,bmg").split(",")
 KERNEL_NAME = r"_ZTSN11llm_kernels6device5Entry\w+"
 
@@ -64,9 +66,23 @@ def test_division_is_correctly_rounded(machine_code):
 
 
 def test_it_needs_only_what_an_xpu_torch_brings():
-    (runtime,) = host.vendor_libraries_of(LIBRARY)
-    assert runtime.startswith("libsycl.so.")
+    assert host.vendor_libraries_of(LIBRARY) == {RUNTIME}
     assert host.wanted_from_a_gpu_torch(LIBRARY) == {"aoti_torch_get_current_xpu_stream"}
+
+
+def test_the_runtime_has_every_symbol_that_it_needs():
+    unresolved = re.findall(r"undefined symbol: (\w+)", host.output_of("ldd", "-r", LIBRARY))
+    assert unresolved
+    assert [name for name in unresolved if "torch" not in name] == []
+
+
+def test_the_build_refuses_the_runtime_of_2024(tmp_path):
+    (tmp_path / "sycl").mkdir()
+    (tmp_path / "sycl/version.hpp").write_text("#define __LIBSYCL_MAJOR_VERSION 7\n")
+    variables = {"CXX": os.environ["ICPX"], "CPATH": str(tmp_path)}
+    refusal = host.refusal_to_build("kernels-xpu", tmp_path / "build", **variables)
+    assert "No supported torch could load this wheel" in refusal
+    assert "builds for libsycl.so.7" in refusal
 
 
 def test_it_loads_and_serves_every_op_on_xpu_tensors():
@@ -88,7 +104,7 @@ def test_probe_wants_an_intel_gpu_and_the_same_sycl_runtime(monkeypatch, tmp_pat
     vendor = tmp_path / "renderD128" / "device" / "vendor"
     vendor.parent.mkdir(parents=True)
     vendor.write_text("0x1002\n")
-    host.pretend_torch(monkeypatch, xpu=f"{YEAR}0000")
+    host.pretend_torch(monkeypatch, xpu=TORCH)
     assert kernels_xpu.backend.probe().startswith("there is no Intel GPU")
     vendor.write_text("0x8086\n")
     assert kernels_xpu.backend.probe() is None

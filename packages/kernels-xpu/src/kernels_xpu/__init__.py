@@ -12,6 +12,7 @@ _HERE = Path(__file__).parent
 _RENDER_NODES = Path("/sys/class/drm")
 _WSL_DRIVER = Path("/dev/dxg")
 _INTEL = "0x8086"
+_DESCRIPTION = "oneAPI {oneapi} on the runtime of {runtime}, for {architectures} and SPIR-V"
 
 
 def _torch_problem() -> str | None:
@@ -19,11 +20,11 @@ def _torch_problem() -> str | None:
         return f"torch {torch.__version__} is built without XPU; install an XPU build of torch"
     # Each year's oneAPI has another SYCL runtime, and loading a second one crashes the process.
     # torch writes 2025.3.2 as 20250302.
-    ours, theirs = native.build_of(_HERE)["oneapi"][:4], str(torch.version.xpu)[:4]
+    ours, theirs = native.build_of(_HERE)["runtime"], str(torch.version.xpu)[:4]
     if ours != theirs:
         return (
             f"torch {torch.__version__} has the SYCL runtime of oneAPI {theirs}, but kernels-xpu "
-            f"was built with oneAPI {ours}; source the setvars.sh of oneAPI {theirs} "
+            f"was built for oneAPI {ours}; source the setvars.sh of oneAPI {theirs} "
             "and run: nox -s build-xpu"
         )
     return native.torch_problem()
@@ -43,7 +44,5 @@ backend = Backend(
     spec_version=1,
     probe=lambda: native.all_problems(_torch_problem(), _device_problem()),
     load=lambda: native.load_library(_HERE / "libkernels_xpu.so"),
-    describe=lambda: "oneAPI {oneapi} for {architectures} and SPIR-V".format_map(
-        native.build_of(_HERE)
-    ),
+    describe=lambda: _DESCRIPTION.format_map(native.build_of(_HERE)),
 )
