@@ -1,6 +1,7 @@
 """Unpacks compilers from Debian's testing release into the cache, and installs nothing.
 
-Only that release has a clang that knows gfx950 and an ocloc that knows Battlemage.
+Only that release has a clang that knows gfx950 and an ocloc that knows Battlemage. HIP 7 is only in
+experimental, from which apt takes nothing that is not pinned.
 """
 
 import shutil
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from .environment import TOOLCHAINS, Environment, requirements
 
-RELEASE = "forky"
+_RELEASES = ("forky", "experimental")
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 
@@ -18,8 +19,8 @@ def libraries(root: Path) -> Path:
     return root / "usr" / "lib" / "x86_64-linux-gnu"
 
 
-def unpack(environment: Environment, root: Path, *packages: str) -> None:
-    """Fills `root` with these packages and all that they depend on."""
+def unpack(environment: Environment, root: Path, *packages: str, pins: str = "") -> None:
+    """Fills `root` with these packages and all that they depend on. `pins` are apt_preferences."""
     mirror = _mirror()
     if mirror is None:
         environment.session.error(
@@ -33,13 +34,16 @@ def unpack(environment: Environment, root: Path, *packages: str) -> None:
         for folder in ("lists/partial", "archives/partial", "parts"):
             (state / folder).mkdir(parents=True)
         (state / "status").touch()
-        (state / "sources").write_text(f"deb [signed-by={_KEYRING}] {mirror} {RELEASE} main\n")
+        sources = (f"deb [signed-by={_KEYRING}] {mirror} {each} main\n" for each in _RELEASES)
+        (state / "sources").write_text("".join(sources))
+        (state / "pins").write_text(pins)
         settings = {
             "Dir::Cache": state,
             "Dir::State::Lists": state / "lists",
             "Dir::State::Status": state / "status",
             "Dir::Etc::SourceList": state / "sources",
             "Dir::Etc::SourceParts": state / "parts",
+            "Dir::Etc::Preferences": state / "pins",
             "APT::Sandbox::User": "root",  # apt's own user may not enter the cache
         }
         apt = ["apt-get", "-qq", *(f"-o{key}={value}" for key, value in settings.items())]

@@ -8,7 +8,12 @@ from pathlib import Path
 from . import debian, wheels
 from .environment import TOOLCHAINS, Environment, ask_torch
 
-_FETCHED = TOOLCHAINS / "rocm"
+_FETCHED = TOOLCHAINS / "rocm-7"
+_PINS = """\
+Package: hipcc rocm-device-libs-* libamd-comgr* libamdhip64-* libhiprtc* libhsa*
+Pin: version 7.*
+Pin-Priority: 990
+"""
 
 # What CMake looks for in a ROCm install, which Debian's packages have at absolute paths.
 _CMAKE_PACKAGE = """\
@@ -38,7 +43,7 @@ def find() -> Path | None:
 def fetch(environment: Environment) -> Path:
     unpacked = _FETCHED / "debian"
     shutil.rmtree(_FETCHED, ignore_errors=True)
-    debian.unpack(environment, unpacked, "hipcc", "libamdhip64-dev")
+    debian.unpack(environment, unpacked, "hipcc", "libamdhip64-dev", pins=_PINS)
     (bitcode,) = unpacked.glob("usr/lib/llvm-*/lib/clang/*/amdgcn")
     llvm = bitcode.parents[3]
     tools = (

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +19,8 @@ from .code_objects import kernels_by_target
 
 LIBRARY = host.library_of(kernels_rocm)
 HIP = native.build_of(LIBRARY.parent)["hip"]
-ASKED = os.environ.get("PYTORCH_ROCM_ARCH") or "gfx90a gfx942 gfx950 gfx1100"
+DEFAULT = "gfx90a gfx942 gfx950 gfx1100 gfx1101 gfx1150 gfx1151 gfx1200 gfx1201"
+ASKED = os.environ.get("PYTORCH_ROCM_ARCH") or DEFAULT
 TARGETS = re.findall(r"gfx\w+", ASKED)
 CONVERTS_FP8 = ("gfx94", "gfx95", "gfx12")
 
@@ -116,7 +118,7 @@ def test_division_is_correctly_rounded(built, target):
 
 
 def test_it_needs_only_what_a_rocm_torch_brings():
-    assert host.vendor_libraries_of(LIBRARY) == {f"libamdhip64.so.{HIP.split('.')[0]}"}
+    assert host.vendor_libraries_of(LIBRARY) == {"libamdhip64.so.7"}
     assert host.wanted_from_a_gpu_torch(LIBRARY) == {"aoti_torch_get_current_cuda_stream"}
 
     # The loader lists what it cannot find. That may only be torch's or the HIP runtime's.
@@ -125,20 +127,24 @@ def test_it_needs_only_what_a_rocm_torch_brings():
     assert {name for name in unresolved - offered.keys() if "torch" not in name} == set()
 
 
-@pytest.fixture
-def driver(monkeypatch, tmp_path):
-    monkeypatch.setattr(kernels_rocm, "_DRIVER", tmp_path / "kfd")
-    monkeypatch.setattr(kernels_rocm, "_WSL_DRIVER", tmp_path / "dxg")
-    return tmp_path / "kfd"
+def test_it_needs_nothing_that_came_after_hip_7_0():
+    versions = {
+        version for version in elf.symbols(LIBRARY, "undefined").values() if "hip" in version
+    }
+    assert max(tuple(map(int, re.findall(r"\d+", version))) for version in versions) <= (7, 0)
 
 
-def test_probe_wants_a_driver_and_the_same_major_version(monkeypatch, driver):
-    host.pretend_torch(monkeypatch, hip=f"{HIP.split('.')[0]}.99.1")
-    assert kernels_rocm.backend.probe().startswith("there is no AMD GPU driver")
-    driver.touch()
-    assert kernels_rocm.backend.probe() is None
-    host.pretend_torch(monkeypatch, hip="60.0.1")
-    assert "set ROCM_PATH to ROCm 60 and run: nox -s build-rocm" in kernels_rocm.backend.probe()
+def test_the_build_refuses_hip_6(tmp_path):
+    real, old = Path(os.environ["ROCM_PATH"]), tmp_path / "rocm"
+    shutil.copytree(real / "include/hip", old / "include/hip")
+    for entry in real.iterdir():
+        if entry.name != "include":
+            (old / entry.name).symlink_to(entry)
+    header = old / "include/hip/hip_version.h"
+    header.write_text(header.read_text().replace("HIP_VERSION_MAJOR 7", "HIP_VERSION_MAJOR 6"))
+    variables = {"ROCM_PATH": str(old), "PYTORCH_ROCM_ARCH": "gfx942"}
+    refusal = host.refusal_to_build("kernels-rocm", tmp_path / "build", **variables)
+    assert f"No supported torch could load this wheel: {old} has HIP 6." in refusal
 
 
 def test_each_device_has_its_own_fp8_format(monkeypatch):
@@ -156,7 +162,7 @@ DOCTOR = """
 import ctypes, pathlib, torch, kernels_cuda, kernels_rocm
 from kernels_common import native
 torch.version.cuda, torch.version.hip = {cuda!r}, {hip!r}
-torch.cuda.device_count = lambda: 1
+kernels_cuda._gpus.visible, kernels_rocm._gpus.visible_targets = lambda: [[]], lambda: [None]
 kernels_cuda._driver_problem = kernels_rocm._driver_problem = lambda: None
 native.load_library = lambda path: None
 from llm_kernels._cli import main

@@ -2,11 +2,14 @@
 
 import functools
 import os
+import re
 from pathlib import Path
 
 import torch
 
 from kernels_common import Backend, native
+
+from . import _gpus
 
 __all__ = ["backend"]
 
@@ -21,11 +24,12 @@ def _torch_problem() -> str | None:
     if not torch.version.hip:
         return f"torch {torch.__version__} is built without ROCm; install a ROCm build of torch"
     # Another major version has another soname: it would load beside torch's, and share no stream.
+    # ROCm's own version does not matter: ROCm 10 has HIP 7.
     ours, theirs = native.build_of(_HERE)["hip"].split(".")[0], torch.version.hip.split(".")[0]
     if ours != theirs:
         return (
-            f"torch {torch.__version__} runs on ROCm {theirs}, but kernels-rocm was built with "
-            f"ROCm {ours}; set ROCM_PATH to ROCm {theirs} and run: nox -s build-rocm"
+            f"torch {torch.__version__} runs on HIP {theirs}, but kernels-rocm was built with "
+            f"HIP {ours}; set ROCM_PATH to a ROCm with HIP {theirs} and run: nox -s build-rocm"
         )
     return native.torch_problem()
 
@@ -42,6 +46,29 @@ def _driver_problem() -> str | None:
     )
 
 
+def _unserved() -> dict[int, str]:
+    """Why, for each of torch's devices that is a GPU with no code in this wheel."""
+    built = native.build_of(_HERE)["architectures"]
+    return {
+        index: f"kernels-rocm has no code for {target}, only for {built}; "
+        f"rebuild it with PYTORCH_ROCM_ARCH={target}"
+        for index, target in enumerate(_gpus.visible_targets())
+        if target and target not in re.split("[ :]", built)
+    }
+
+
+def _probe() -> str | None:
+    if problems := native.all_problems(_torch_problem(), _driver_problem()):
+        return problems
+    count, reasons = len(_gpus.visible_targets()), _unserved()
+    if count == 0:
+        return (
+            "no AMD GPU is visible; check the access to /dev/dri, and ROCR_VISIBLE_DEVICES, "
+            "HIP_VISIBLE_DEVICES and CUDA_VISIBLE_DEVICES"
+        )
+    return native.all_problems(*dict.fromkeys(reasons.values())) if len(reasons) == count else None
+
+
 @functools.cache
 def _fp8_dtype_at(index: int) -> torch.dtype:
     fnuz = torch.cuda.get_device_properties(index).gcnArchName.startswith("gfx94")
@@ -56,7 +83,7 @@ backend = Backend(
     name="rocm",
     device_type="cuda",
     spec_version=1,
-    probe=lambda: native.all_problems(_torch_problem(), _driver_problem()),
+    probe=_probe,
     load=lambda: native.load_library(_HERE / "libkernels_rocm.so"),
     fp8_dtype=_fp8_dtype,
     describe=lambda: "HIP {hip} for {architectures}".format_map(native.build_of(_HERE)),
