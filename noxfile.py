@@ -35,6 +35,7 @@ NO_GPU = (
     "No {vendor} GPU was found: the Python that runs nox must have {torch} build of torch that "
     "sees one. `nox -s build-{name}` needs neither"
 )
+CUDA_WHEEL_TESTS = ("test_cuda.py", "test_cuda_probe.py")
 NATIVE_SUFFIXES = (".cpp", ".cu", ".cuh", ".h", ".hip")
 
 
@@ -271,27 +272,37 @@ def build(session: nox.Session) -> None:
 
 @nox.session(name="build-cuda")
 def build_cuda(session: nox.Session) -> None:
-    """Write the wheels of kernels[cuda] into dist/, and test them as on a host with no GPU."""
+    """Write the wheels of llm-kernels[cuda] into dist/, and test them as on a host with no GPU."""
     environment = managed(session, "build", "test")
     nvcc = cuda.find_nvcc() or cuda.fetch_nvcc(environment)
     backend = cuda.build(environment, nvcc)
-    _publish_and_test(environment, "cuda", backend, "test_cuda.py", CUDACXX=str(nvcc))
+    _publish_and_test(environment, "cuda", backend, *CUDA_WHEEL_TESTS, CUDACXX=str(nvcc))
+
+
+@nox.session(name="build-cuda12")
+def build_cuda12(session: nox.Session) -> None:
+    """As build-cuda, but of llm-kernels[cuda12], for drivers older than 580."""
+    environment = managed(session, "build", "test")
+    nvcc = cuda.need_nvcc_12(environment)
+    backend = cuda.build(environment, nvcc, package="kernels-cuda12")
+    _publish_and_test(environment, "cuda", backend, *CUDA_WHEEL_TESTS, CUDACXX=str(nvcc))
 
 
 @nox.session(name="build-rocm")
 def build_rocm(session: nox.Session) -> None:
-    """Write the wheels of kernels[rocm] into dist/, and inspect their GPU code."""
+    """Write the wheels of llm-kernels[rocm] into dist/, and inspect their GPU code."""
     environment = managed(session, "build", "test")
     backend = rocm.build(environment)
-    _publish_and_test(environment, "rocm", backend, "test_rocm.py", ROCM_PATH=str(rocm.find()))
+    tests = ("test_rocm.py", "test_rocm_probe.py")
+    _publish_and_test(environment, "rocm", backend, *tests, ROCM_PATH=str(rocm.find()))
 
 
 @nox.session(name="build-xpu")
 def build_xpu(session: nox.Session) -> None:
-    """Write the wheels of kernels[xpu] into dist/, and inspect their GPU code."""
+    """Write the wheels of llm-kernels[xpu] into dist/, and inspect their GPU code."""
     environment = managed(session, "build", "test")
     icpx = xpu.need_icpx(environment)
-    variables = xpu.runtime_variables(icpx)
+    variables = xpu.runtime_variables(icpx) | {"ICPX": str(icpx)}
     _publish_and_test(environment, "xpu", xpu.build(environment), "test_xpu.py", **variables)
 
 
@@ -346,7 +357,8 @@ def _with_cuda_backend(session: nox.Session, group: str) -> tuple[Environment, l
         session.error("No NVIDIA GPU or driver was found. `nox -s build-cuda` needs neither")
     if options.wheels:
         folder = Path(session.invoked_from, options.wheels)
-        built = [wheels.find(session, folder, name) for name in (*wheels.CORE, "kernels-cuda")]
+        package = "kernels-cuda" if any(folder.glob("kernels_cuda-*")) else "kernels-cuda*"
+        built = [wheels.find(session, folder, name) for name in (*wheels.CORE, package)]
         environment = for_device(session, "cuda", group)
     else:
         nvcc = cuda.find_nvcc()

@@ -2,14 +2,19 @@
 
 import ctypes
 import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
-from . import wheels
-from .environment import CACHE, Environment, requirements
+from . import conda, wheels
+from .environment import CACHE, TOOLCHAINS, Environment, requirements
 
 _FETCHED = CACHE / "nvcc"
 _FETCHED_NVCC = _FETCHED / "nvidia" / "cu13" / "bin" / "nvcc"
+# 12.8 is the first that knows Blackwell. NVIDIA's wheels for CUDA 12 have no nvcc.
+_FETCHED_12 = TOOLCHAINS / "nvcc-12"
+_PACKAGES_12 = ("cuda-nvcc-impl=12.8", "cuda-cudart-static=12.8")
 
 # The driver's CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
 _CAPABILITY = (75, 76)
@@ -50,7 +55,24 @@ def fetch_nvcc(environment: Environment) -> Path:
     return _FETCHED_NVCC
 
 
-def build(environment: Environment, nvcc: Path, architectures: list[str] | None = None) -> Path:
+def need_nvcc_12(environment: Environment) -> Path:
+    """This machine's nvcc if it is 12.8 or 12.9, else a fetched one."""
+    nvcc = find_nvcc()
+    if nvcc and re.search(rb"release 12\.[89]", subprocess.check_output([nvcc, "--version"])):
+        return nvcc
+    finished = _FETCHED_12 / "fetched"
+    if not finished.exists():
+        conda.create(environment, _FETCHED_12, *_PACKAGES_12)
+        finished.touch()
+    return _FETCHED_12 / "bin" / "nvcc"
+
+
+def build(
+    environment: Environment,
+    nvcc: Path,
+    architectures: list[str] | None = None,
+    package: str = "kernels-cuda",
+) -> Path:
     """Builds for those in CUDAARCHS, else for `architectures`, else for the package's default."""
     chosen = os.environ.get("CUDAARCHS") or ";".join(architectures or ())
-    return wheels.build(environment, "kernels-cuda", CUDACXX=str(nvcc), CUDAARCHS=chosen)
+    return wheels.build(environment, package, CUDACXX=str(nvcc), CUDAARCHS=chosen)

@@ -9,15 +9,17 @@ from .environment import Environment, for_device, managed, option_parser, requir
 
 # What `torch.version` names in the build of torch that a backend needs. torch-npu plugs into any.
 _TORCH_BUILDS = {"cpu": "", "cuda": "cuda", "rocm": "hip", "xpu": "xpu", "ascend": "__version__"}
+# The backend that each extra installs.
+_EXTRAS = {name: name for name in _TORCH_BUILDS} | {"cuda12": "cuda"}
 
 
 def built_backend(session: nox.Session) -> tuple[Environment, str, list[str]]:
     """Installs a backend's wheels from dist/. Also returns its name and the other arguments."""
     parser = option_parser()
-    parser.add_argument("backend", choices=_TORCH_BUILDS)
+    parser.add_argument("extra", choices=_EXTRAS)
     options, arguments = parser.parse_known_args(session.posargs)
-    name: str = options.backend
-    built = [wheels.find(session, wheels.DIST, each) for each in (*wheels.CORE, f"kernels-{name}")]
+    name, packages = _EXTRAS[options.extra], (*wheels.CORE, f"kernels-{options.extra}")
+    built = [wheels.find(session, wheels.DIST, package) for package in packages]
     build = _TORCH_BUILDS[name]
     environment = for_device(session, build, "test") if build else managed(session, "test")
     return wheels.install(environment, name, built), name, arguments

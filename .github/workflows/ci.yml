@@ -42,7 +42,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [test-portable, build-rocm, build-xpu]
+        session: [test-portable, build-cuda12, build-rocm, build-xpu]
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:

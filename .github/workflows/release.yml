@@ -33,7 +33,7 @@ jobs:
             python -m build --outdir dist "$source"
           done
           # Isolation would install torch, which an sdist does not need.
-          for source in packages/kernels-{cpu,cuda,rocm,xpu}; do
+          for source in packages/kernels-{cpu,cuda,cuda12,rocm,xpu}; do
             python -m build --sdist --no-isolation --skip-dependency-check --outdir dist "$source"
           done
           twine check dist/*
@@ -63,8 +63,10 @@ jobs:
         include:
           - { backend: cpu, image: manylinux_2_28 }
           - { backend: cuda, image: "pytorch/manylinux2_28-builder:cuda13.0" }
+          - { backend: cuda12, image: "pytorch/manylinux2_28-builder:cuda12.8" }
           - { backend: rocm, image: "pytorch/manylinux2_28-builder:rocm7.2" }
-          - { backend: xpu, image: "pytorch/manylinux2_28-builder:xpu-v2.14.0-rc10" }
+          # oneAPI 2026.0: a later compiler may use symbols that torch 2.13's runtime lacks.
+          - { backend: xpu, image: "pytorch/manylinux2_28-builder:xpu-v2.13.0-rc1" }
     steps:
       - name: Make room for the image
         if: runner.environment == 'github-hosted' && matrix.backend != 'cpu'
@@ -216,6 +218,7 @@ jobs:
           - llm-kernels
           - kernels-cpu
           - kernels-cuda
+          - kernels-cuda12
           - kernels-rocm
           - kernels-xpu
           - kernels-ascend

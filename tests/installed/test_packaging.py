@@ -13,7 +13,7 @@ from llm_kernels import __version__
 
 from . import sites
 
-EXTRAS = ["ascend", "cpu", "cuda", "rocm", "xpu"]
+EXTRAS = ["ascend", "cpu", "cuda", "cuda12", "rocm", "xpu"]
 
 
 def contents(wheel):

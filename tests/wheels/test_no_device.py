@@ -9,7 +9,7 @@ import torch
 
 from llm_kernels import __version__
 
-from .host import DIST, python
+from .host import DIST, ROOT, package_of, python
 
 TARGET_NAMES = {"cuda": "sm_", "rocm": "gfx", "xpu": "SPIR-V"}
 
@@ -17,6 +17,11 @@ TARGET_NAMES = {"cuda": "sm_", "rocm": "gfx", "xpu": "SPIR-V"}
 @pytest.fixture
 def name(pytestconfig):
     return pytestconfig.getoption("backend")
+
+
+@pytest.fixture
+def package(name):
+    return package_of(name).__name__
 
 
 def assert_names_the_cause(name, text):
@@ -29,7 +34,8 @@ def assert_names_the_cause(name, text):
         assert f"built without {build.split()[1]}; install {build} build of torch" in text
 
 
-def test_the_extra_resolves_to_our_wheels(name):
+def test_the_extra_resolves_to_our_wheels(package):
+    name = package.removeprefix("kernels_")
     dry_run = ["-m", "pip", "install", "--dry-run", "--no-index", "--find-links", str(DIST)]
     done = python(*dry_run, "--upgrade", f"kernels[{name}]", PYTHONPATH="")
     assert done.returncode == 0, done.stderr
@@ -38,17 +44,18 @@ def test_the_extra_resolves_to_our_wheels(name):
     assert sorted(chosen) == [f"{package}-{__version__}" for package in names]
 
 
-def test_the_wheel_names_its_platform(name):
-    (wheel,) = DIST.glob(f"kernels_{name}-*.whl")
+def test_the_wheel_names_its_platform(package):
+    (wheel,) = DIST.glob(f"{package}-*.whl")
     assert not wheel.name.endswith("-any.whl")
 
 
-def test_the_wheel_holds_one_library_and_nothing_of_the_tests(name):
-    (wheel,) = DIST.glob(f"kernels_{name}-*.whl")
+def test_the_wheel_holds_one_library_and_nothing_of_the_tests(name, package):
+    (wheel,) = DIST.glob(f"{package}-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         files = {file for file in archive.namelist() if not re.search(r"\.dist-info/|/$", file)}
-    own = ("__init__.py", "build.json", f"libkernels_{name}.so", "py.typed")
-    assert files == {f"kernels_{name}/{file}" for file in own}
+    modules = (path.name for path in ROOT.glob(f"packages/kernels-{name}/src/*/*.py"))
+    own = (*modules, "build.json", f"lib{package}.so", "py.typed")
+    assert files == {f"{package}/{file}" for file in own}
     assert not list(DIST.glob("*portable*"))
 
 
