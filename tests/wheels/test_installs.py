@@ -1,6 +1,8 @@
 """Each way to install, in a clean environment. `nox -s test-installs` runs this."""
 
 import os
+import re
+import shlex
 
 import pytest
 from installed.sites import commit_sources
@@ -11,6 +13,8 @@ from llm_kernels import __version__
 from .host import DIST
 from .venvs import BUILD_TOOLS, FROM_DIST, sdists
 
+README = PAGES["README.md"].read_text()
+
 
 @pytest.mark.parametrize("name", ["kernels", "llm-kernels"])
 def test_the_cpu_extra(venv, name):
@@ -18,17 +22,18 @@ def test_the_cpu_extra(venv, name):
     assert ("this library's short name" in venv.check()) == (name == "kernels")
 
 
-@pytest.mark.parametrize("extra", ["cuda", "rocm", "xpu", "ascend"])
+@pytest.mark.parametrize("extra", ["cuda", "cuda12", "rocm", "xpu", "ascend"])
 def test_a_vendors_extra_without_its_device(venv, extra):
     if not any(DIST.glob(f"kernels_{extra}-*.whl")) and "INSTALLS_EVERY_EXTRA" not in os.environ:
         pytest.skip(f"`nox -s build-{extra}` has not run")
     venv.pip("install", *FROM_DIST, "--only-binary=:all:", f"kernels[{extra}]")
     report = venv.run("llm-kernels", "check", status=1)
-    assert f"{extra} {__version__}: not loaded\n  reason: " in report
+    backend = extra.removesuffix("12")
+    assert f"{backend} {__version__}: not loaded\n  reason: " in report
     assert "Nothing was checked" in report
     assert "failed with" not in report
     venv.pip("install", *FROM_DIST, "kernels[cpu]")
-    assert f"{extra} {__version__}: not loaded" in venv.check()
+    assert f"{backend} {__version__}: not loaded" in venv.check()
 
 
 def test_the_sdists(venv):
@@ -62,13 +67,45 @@ assert any(event.key.startswith("llm_kernels::") for event in profile.key_averag
 """
 
 
+@pytest.fixture(scope="module")
+def with_transformers(_original):
+    with _original.copy() as venv:
+        venv.pip("install", "--no-compile", "transformers")
+        print(
+            *(f"{each} {venv.version_of(each)}" for each in ("transformers", "kernels")), sep=", "
+        )
+        yield venv
+
+
+def follow_the_readme(venv, recipe, *options):
+    """Runs the README's first (0) or second (1) way to install from dist/, for the CPU."""
+    line = re.findall(r"^pip install .*--find-links dist [^#\n]*", README, re.MULTILINE)[recipe]
+    arguments = shlex.split(line.replace("[cuda]", "[cpu]"))[1:]
+    venv.pip(*(DIST if each == "dist" else each for each in arguments), *options)
+
+
 @pytest.mark.model
-def test_beside_the_newest_transformers_and_its_kernels(venv):
-    venv.pip("install", "--no-compile", "transformers", "kernels")
-    venv.pip("install", *FROM_DIST, "llm-kernels[cpu]")
-    venv.run("python", "-c", MODEL)
+@pytest.mark.parametrize("options", [(), ("--upgrade",)])
+def test_the_first_recipe_beside_the_newest_transformers(with_transformers, options):
+    with with_transformers.copy() as venv:
+        follow_the_readme(venv, 0, *options)
+        venv.run("python", "-c", MODEL)
+        assert "`import kernels` gives another package" in venv.check()
+
+
+def test_the_short_name_beside_transformers_has_the_readmes_caveat(with_transformers):
+    with with_transformers.copy() as venv:
+        follow_the_readme(venv, 1)
+        assert "llm-kernels" not in venv.pip("list").replace("_", "-")
+        follow_the_readme(venv, 1, "--upgrade")
+        assert "has requirement kernels" in venv.pip("check", status=1)
+
+
+def test_the_short_name_works_alone_and_the_library_outlives_it(venv):
+    follow_the_readme(venv, 1)
+    assert "this library's short name" in venv.check()
+    venv.pip("install", "--no-compile", "transformers")
     assert "`import kernels` gives another package" in venv.check()
-    print(*(f"{name} {venv.version_of(name)}" for name in ("transformers", "kernels")), sep=", ")
 
 
 IMPORT = """
