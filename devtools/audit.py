@@ -48,7 +48,7 @@ def audit(wheel: Path) -> tuple[str, list[str]]:
         faults = [*_fault("bundles", binaries - {own}), *_linking_faults(library, package)]
         if "-py3-none-" not in wheel.name:
             faults.append("is not tagged py3-none")
-        if package == "kernels_cuda":
+        if package.startswith("kernels_cuda"):
             asked = json.loads(archive.read(f"{package}/build.json"))["architectures"].split()
             built = cuda_code(library)
             faults += _cuda_faults(wheel, set(asked), built)

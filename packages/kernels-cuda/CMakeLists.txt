@@ -11,10 +11,21 @@ endif()
 project(kernels_cuda LANGUAGES CXX CUDA)
 include(common/cmake/LlmKernels.cmake)
 
+# kernels-cuda12 is built from this file too.
+set(package kernels_cuda)
+if(SKBUILD_PROJECT_NAME MATCHES "cuda12$")
+  set(package kernels_cuda12)
+  if(NOT CMAKE_CUDA_COMPILER_VERSION MATCHES "^12[.]")
+    message(FATAL_ERROR "kernels-cuda12 needs nvcc 12, not ${CMAKE_CUDA_COMPILER_VERSION}. "
+                        "Set CUDACXX, or run: nox -s build-cuda12")
+  endif()
+endif()
+
 file(GLOB portable CONFIGURE_DEPENDS common/csrc/portable/*.cpp)
 file(GLOB own CONFIGURE_DEPENDS csrc/*.cu csrc/kernels/*.cu)
 set_source_files_properties(${portable} PROPERTIES LANGUAGE CUDA)
-llm_kernels_add_backend(kernels_cuda PACKAGE kernels_cuda SOURCES ${portable} ${own})
+llm_kernels_add_backend(kernels_cuda PACKAGE ${package} SOURCES ${portable} ${own})
+set_target_properties(kernels_cuda PROPERTIES OUTPUT_NAME ${package})
 
 # A static runtime and no libcuda: the library then needs nothing but torch and the driver.
 set_target_properties(kernels_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
@@ -40,6 +51,8 @@ set_source_files_properties(
   csrc/runtime.cu PROPERTIES COMPILE_DEFINITIONS "LLM_KERNELS_CUDA_ARCHITECTURES=\"${names}\"")
 
 # What probe() must know without loading the library.
+list(JOIN CMAKE_CUDA_ARCHITECTURES " " targets)
 file(WRITE "${CMAKE_BINARY_DIR}/build.json"
-     "{\"cuda\": \"${CMAKE_CUDA_COMPILER_VERSION}\", \"architectures\": \"${names}\"}\n")
-install(FILES "${CMAKE_BINARY_DIR}/build.json" DESTINATION kernels_cuda)
+     "{\"cuda\": \"${CMAKE_CUDA_COMPILER_VERSION}\", \"architectures\": \"${names}\", "
+     "\"targets\": \"${targets}\"}\n")
+install(FILES "${CMAKE_BINARY_DIR}/build.json" DESTINATION ${package})

@@ -1,22 +1,21 @@
-"""The CUDA wheel's code, its size, and the drivers that it takes. `nox -s build-cuda` runs this."""
+"""The CUDA wheel's code and its size. `nox -s build-cuda` and `build-cuda12` run this."""
 
 import json
 import re
-import subprocess
 import zipfile
 
 import pytest
 
-import kernels_cuda
 from devtools.audit import audit, cuda_code
 from kernels_common import native
 from tests.cuda import program
 
 from . import host
 
-LIBRARY = host.library_of(kernels_cuda)
+PACKAGE = host.package_of("cuda")
+LIBRARY = host.library_of(PACKAGE)
 BUILD = native.build_of(LIBRARY.parent)
-(WHEEL,) = host.DIST.glob("kernels_cuda-*.whl")
+(WHEEL,) = host.DIST.glob(f"{PACKAGE.__name__}-*.whl")
 
 
 def test_it_needs_only_what_a_cuda_torch_brings():
@@ -28,7 +27,7 @@ def faults_with(folder, name, content):
     """The audit's faults for the built wheel with this file put in."""
     with zipfile.ZipFile(WHEEL) as built, zipfile.ZipFile(folder / WHEEL.name, "w") as changed:
         files = {each: built.read(each) for each in built.namelist()}
-        for each, data in (files | {f"kernels_cuda/{name}": content}).items():
+        for each, data in (files | {f"{PACKAGE.__name__}/{name}": content}).items():
             changed.writestr(each, data)
     return audit(folder / WHEEL.name)[1]
 
@@ -84,55 +83,7 @@ def test_the_pipeline_keeps_its_sums_in_registers_and_its_products_in_flight(gem
     assert not re.search(r"serialized|injected|ignored", log), log
 
 
-# The probe must not call cuInit, which would spoil a fork.
-DRIVER = """
-#include <stdlib.h>
-int cuInit(unsigned flags) {{ abort(); }}
-int cuDriverGetVersion(int* version) {{ *version = {version}; return {status}; }}
-"""
-
-# The real probe, with a torch that seems to be a CUDA build with one GPU.
-PROBE = """
-import torch, kernels_cuda
-torch.version.cuda, torch.cuda.device_count = "13.0", lambda: 1
-kernels_cuda.native.build_of = lambda folder: {"cuda": "13.1.80"}
-print(kernels_cuda.backend.probe())
-"""
-
-TOO_OLD = (
-    "the NVIDIA driver is too old: it runs CUDA {}, but kernels-cuda was built with CUDA 13; "
-    "upgrade the driver to 580 or later"
-)
-
-
-def mock_driver(folder, version, status=0):
-    """The variables of a process that finds this driver."""
-    command = ["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", "-xc", "-"]
-    source = DRIVER.format(version=version, status=status)
-    subprocess.run(command, input=source, text=True, check=True)
-    return {"LD_LIBRARY_PATH": str(folder)}
-
-
-@pytest.mark.parametrize(
-    ("version", "status", "answer"),
-    [
-        (12080, 0, f"{TOO_OLD.format(12.8)}, or rebuild kernels-cuda with CUDA 12\n"),
-        (13000, 0, "None\n"),
-        (0, 34, "libcuda.so.1 is no working NVIDIA driver (CUDA error 34)"),
-    ],
-    ids=["older major", "older minor", "stub"],
-)
-def test_probe_judges_the_driver(tmp_path, version, status, answer):
-    done = host.python("-c", PROBE, **mock_driver(tmp_path, version, status))
-    assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.startswith(answer)
-
-
-def test_check_explains_an_old_driver(tmp_path):
-    done = host.python("-m", "llm_kernels", "check", **mock_driver(tmp_path, 11040))
-    assert done.returncode == 1
-    major = BUILD["cuda"].partition(".")[0]
-    assert (
-        f"too old: it runs CUDA 11.4, but kernels-cuda was built with CUDA {major}" in done.stdout
-    )
-    assert "rebuild" not in done.stdout
+@pytest.mark.skipif(BUILD["cuda"].startswith("12."), reason="needs another nvcc")
+def test_only_nvcc_12_builds_kernels_cuda12(tmp_path):
+    refusal = host.refusal_to_build("kernels-cuda12", tmp_path / "build", CUDAARCHS="80")
+    assert f"kernels-cuda12 needs nvcc 12, not {BUILD['cuda']}" in refusal

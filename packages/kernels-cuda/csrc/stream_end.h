@@ -54,10 +54,10 @@ class StreamEnd {
     const cudaGraphEdgeData* edges;
     size_t count;
     if (!succeeded(
-            cudaStreamGetCaptureInfo(stream, &status, &capture, nullptr, &nodes, &edges, &count)) ||
-        status != cudaStreamCaptureStatusActive) {
-      return {};
+            cudaStreamGetCaptureInfo(stream, &status, &capture, nullptr, &nodes, &edges, &count))) {
+      return {true, 0, nullptr};  // a driver before 545 lacks this call, and such edges in a graph
     }
+    if (status != cudaStreamCaptureStatusActive) return {};
     return {true, capture, count == 1 ? nodes[0] : nullptr};
   }
 
