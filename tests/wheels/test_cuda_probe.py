@@ -139,7 +139,7 @@ def test_the_reason_names_the_gpu_once_and_what_to_do(machine, gpu, advice):
     machine(gpu, gpu, driver=13000)
     reason = f"{WHEEL} has no code for Card {gpu} (sm_{gpu}), only for its own; {advice}"
     assert PACKAGE.backend.probe() == reason
-    assert PACKAGE._unserved() == {0: reason, 1: reason}
+    assert PACKAGE.backend.unserved() == {0: reason, 1: reason}
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_the_reason_names_the_gpu_once_and_what_to_do(machine, gpu, advice):
 )
 def test_mixed_gpus_go_by_torchs_indices(machine, visible, order, unserved, loads):
     machine(75, 90, 70, visible=visible, order=order)
-    names = {index: reason.split()[6] for index, reason in PACKAGE._unserved().items()}
+    names = {index: reason.split()[6] for index, reason in PACKAGE.backend.unserved().items()}
     assert names == {index: str(gpu) for index, gpu in unserved.items()}
     assert (PACKAGE.backend.probe() is None) == loads
 
@@ -178,7 +178,7 @@ def test_once_cuda_has_started_torch_tells_the_order(machine, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", gpus.__len__, raising=False)
     monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
-    assert list(PACKAGE._unserved()) == [1]
+    assert list(PACKAGE.backend.unserved()) == [1]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_no_visible_gpu(machine, gpus, visible):
 @pytest.mark.parametrize("gpus", [(-3,), (75, 0)], ids=["no start", "a forbidden GPU"])
 def test_where_nvml_fails_the_backend_loads(machine, gpus):
     machine(*gpus)
-    assert (PACKAGE.backend.probe(), PACKAGE._unserved()) == (None, {})
+    assert (PACKAGE.backend.probe(), PACKAGE.backend.unserved()) == (None, {})
 
 
 DOCTOR = """
@@ -208,7 +208,7 @@ def test_the_built_wheel_takes_its_own_gpus_and_not_a_t4(mocks, machine, monkeyp
     built = [int(name[3:].rstrip("af")) for name in BUILD["architectures"].split()]
     machine(75, *built, order="PCI_BUS_ID", driver=1000 * major + 10 * minor)
     monkeypatch.setattr(native, "build_of", lambda folder: BUILD)
-    assert list(PACKAGE._unserved()) == [0]
+    assert list(PACKAGE.backend.unserved()) == [0]
 
     done = host.python("-c", DOCTOR, LD_LIBRARY_PATH=str(mocks), CUDA_VISIBLE_DEVICES="0")
     (backend,) = json.loads(done.stdout)["backends"]

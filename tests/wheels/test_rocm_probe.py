@@ -44,7 +44,9 @@ def machine(monkeypatch, tmp_path):
 
 
 def unserved():
-    return {index: text.rpartition("=")[2] for index, text in kernels_rocm._unserved().items()}
+    return {
+        index: text.rpartition("=")[2] for index, text in kernels_rocm.backend.unserved().items()
+    }
 
 
 # Of torch 2.10 on ROCm 7.0, and of torch 2.15 on ROCm 10.0.

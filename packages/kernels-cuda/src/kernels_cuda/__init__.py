@@ -124,4 +124,5 @@ backend = Backend(
     probe=_probe,
     load=lambda: native.load_library(_HERE / f"lib{__name__}.so"),
     describe=lambda: "CUDA {cuda} for {architectures}".format_map(native.build_of(_HERE)),
+    unserved=_unserved,
 )

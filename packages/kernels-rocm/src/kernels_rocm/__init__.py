@@ -87,4 +87,5 @@ backend = Backend(
     load=lambda: native.load_library(_HERE / "libkernels_rocm.so"),
     fp8_dtype=_fp8_dtype,
     describe=lambda: "HIP {hip} for {architectures}".format_map(native.build_of(_HERE)),
+    unserved=_unserved,
 )
