@@ -62,6 +62,7 @@ def test_extras(sdists, name, target):
 def test_a_backends_sdist_holds_the_shared_sources(sdists, name):
     with tarfile.open(sdists[name]) as archive:
         files = {member.name.partition("/")[2] for member in archive if member.isfile()}
+        assert [member.name for member in archive if member.issym()] == []
     shared = [path for top in ("csrc", "cmake") for path in sites.ROOT.glob(f"common/{top}/**/*.*")]
     assert shared
     assert {str(path.relative_to(sites.ROOT)) for path in shared} <= files
