@@ -1,12 +1,14 @@
 """The NVIDIA backend of llm-kernels. It is also the source of the package kernels_cuda12."""
 
 import ctypes
+import os
 import re
 from pathlib import Path
 
 import torch
 
 from kernels_common import Backend, native
+from kernels_common._backend import SettingError
 
 from . import _gpus
 
@@ -117,12 +119,22 @@ def _probe() -> str | None:
     return native.all_problems(*dict.fromkeys(reasons.values())) if len(reasons) == count else None
 
 
+def _load() -> None:
+    cap = os.environ.get("LLM_KERNELS_CUDA_ARCH")
+    if cap and not (re.fullmatch("[0-9]{2,4}", cap) and int(cap) >= _OLDEST_CAPABILITY):
+        raise SettingError(
+            f"LLM_KERNELS_CUDA_ARCH must be a number from {_OLDEST_CAPABILITY} up, such as 89, "
+            f"but is {cap}"
+        )
+    native.load_library(_HERE / f"lib{__name__}.so")
+
+
 backend = Backend(
     name="cuda",
     device_type="cuda",
     spec_version=1,
     probe=_probe,
-    load=lambda: native.load_library(_HERE / f"lib{__name__}.so"),
+    load=_load,
     describe=lambda: "CUDA {cuda} for {architectures}".format_map(native.build_of(_HERE)),
     unserved=_unserved,
 )

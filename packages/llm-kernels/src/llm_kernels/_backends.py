@@ -80,6 +80,8 @@ def advice(device_type: str) -> str:
     lines = []
     extra = _extra_for(device_type)
     if extra and all(found.name != extra for found in _FINDINGS):
+        if extra == "cuda" and (torch.version.cuda or "").startswith("12."):
+            extra = "cuda12"
         lines.append(f"To install a backend for this device: {_install_command(extra)}")
     lines.append(FALLBACK_ADVICE)
     return "\n".join(lines)

@@ -34,7 +34,7 @@ def mark_written(tensor: Tensor) -> None:
     if (
         tensor._is_view()
         and autograd._get_creation_meta(tensor) == autograd.CreationMeta.MULTI_OUTPUT_NODE
-    ):  # type: ignore[attr-defined]
+    ):
         return
     storage = tensor.untyped_storage()
     other_views = torch._C._storage_Use_Count(storage._cdata) - 2 - tensor._is_view()

@@ -21,7 +21,7 @@ from ._types import refuse_wrong_types
 
 Function = Callable[..., None]
 
-_HINTS = {"Tensor": Tensor, "Tensor?": Tensor | None, "Tensor[]": list[Tensor]}
+_HINTS: dict[str, Any] = {"Tensor": Tensor, "Tensor?": Tensor | None, "Tensor[]": list[Tensor]}
 _HINTS |= {"int": int, "float": float, "bool": bool}
 
 

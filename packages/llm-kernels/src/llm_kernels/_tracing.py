@@ -50,7 +50,7 @@ def define_traced(op: Op, name: str, run: Callable[..., None], eager: Callable[.
 def _lower_offsets() -> None:
     """Inductor has no rule for a dynamic offset, and takes it for 0. It can meet one that no trace
     shows, when it removes the clone() in `op(tensor[1].clone())`."""
-    from sympy import sympify
+    from sympy import sympify  # type: ignore[import-untyped]
     from torch._inductor.lowering import V, fallbacks, lowerings  # type: ignore[attr-defined]
 
     target = torch.ops.aten.sym_storage_offset.default

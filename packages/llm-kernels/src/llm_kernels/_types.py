@@ -61,6 +61,6 @@ def exported(function: Callable[..., Any]) -> Callable[..., Any]:
             raise
 
     # torch.compile counts its recompilations by code object.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
     wrapper.__module__ = "llm_kernels"
     return wrapper

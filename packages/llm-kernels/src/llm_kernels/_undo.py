@@ -20,7 +20,7 @@ def undone_on_failure(device_type: str) -> Iterator[None]:
     def noting(library: Library, *args: Any, **kwargs: Any) -> Any:
         if library.ns == "llm_kernels":
             libraries.add(library)
-        return impl(library, *args, **kwargs)
+        return impl(library, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     Library.impl = noting  # type: ignore[assignment]
     try:

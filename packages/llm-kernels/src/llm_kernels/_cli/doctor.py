@@ -62,7 +62,9 @@ def _backend(finding: Finding) -> dict[str, Any]:
             reasons = UNSERVED[finding.device_type]
             report["unserved"] = "; ".join(reasons.values()) or None
             first = next(index for index in count() if index not in reasons)
-            device = torch.device(finding.device_type, first if reasons else None)
+            device = torch.device(
+                f"{finding.device_type}:{first}" if reasons else finding.device_type
+            )
             report["device"] = name_of(device)
             report["tiers"] = tiers = {n: tiers_of(op, device.type) for n, op in ALL_OPS.items()}
             # Of the ops with a kernel, else of the composites.

@@ -10,7 +10,7 @@ from torch import Tensor, float32
 from kernels_common._ops.moe_align import MAX_EXPERTS
 from kernels_common._ops.routing import MAX_GROUPS
 
-from ..._backends import SERVING
+from ..._backends import serving
 from ...compat import vllm as ops
 from .routing import Change, is_data, route
 
@@ -166,7 +166,7 @@ def moe_align_block_size(
     scatter_idx: Tensor | None = None,
 ) -> Any:
     if not (
-        topk_ids.device.type in SERVING
+        serving(topk_ids.device)
         and topk_ids.dim() in (1, 2)
         and num_experts <= MAX_EXPERTS
         and (expert_map is None or expert_map.shape[0] == num_experts)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kernels_common._checks import FLOATS
 
-from ..._backends import SERVING
+from ..._backends import serving
 
 Function = Callable[..., Any]
 
@@ -63,7 +63,7 @@ def _bare(function: Function) -> inspect.Signature:
 
 def is_data(first: Tensor, *others: Tensor | None) -> bool:
     """Whether these are rows of one float type, on a device that a backend serves."""
-    if first.dtype not in FLOATS or first.device.type not in SERVING:
+    if first.dtype not in FLOATS or serving(first.device) is None:
         return False
     for tensor in (first, *others):
         if tensor is not None and not (tensor.dtype == first.dtype and has_rows(tensor)):
