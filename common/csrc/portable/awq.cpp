@@ -1,7 +1,6 @@
 #include "launch/awq.h"
 
-#include "portable/indexing.h"
-#include "portable/pack.h"
+#include "portable/lean.h"
 
 namespace llm_kernels {
 namespace {
@@ -62,7 +61,8 @@ void launch(const AwqArgs& args, Context& context) {
               {}, args, grid, Divisor(args.group_size / rows)},
           context);
     };
-    args.group_size % 4 == 0 ? run(Int<4>{}) : run(Int<1>{});
+    const bool few = is_small(8 * args.rows * args.words, context);
+    args.group_size % 4 == 0 && !few ? run(Int<4>{}) : run(Int<1>{});
   });
 }
 

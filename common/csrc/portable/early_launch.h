@@ -24,19 +24,10 @@ DEVICE void hold(Value&... values) {
 }
 
 // A kernel may be started while the one before it still runs. It touches no global memory until
-// this returns.
+// this returns. Only then may the next one start: ahead of its own wait, another library's kernel
+// may read what was written two kernels back.
 template <class... Pointee>
 DEVICE void await_inputs(const Pointee*... addresses) {
-  device::release_next();
-  await_with(addresses...);
-}
-
-// The same, but with more than kFewBlocks the next kernel starts only after the wait. Otherwise a
-// queue of waiting kernels fills some SMs and crowds the next one's blocks onto the rest, which
-// costs a kernel with much arithmetic up to 0.6 us on an H200.
-template <int kFewBlocks = 8, class... Pointee>
-DEVICE void await_inputs_alone(const Pointee*... addresses) {
-  if (device::blocks() <= kFewBlocks) device::release_next();
   await_with(addresses...);
   device::release_next();
 }
@@ -49,8 +40,7 @@ struct Pairing {
 
   template <class... Pointee>
   DEVICE void first_awaits_inputs(const Pointee*... addresses) const {
-    await_with(addresses...);
-    device::release_next();
+    await_inputs(addresses...);
   }
 
   template <class... Pointee>

@@ -1,4 +1,5 @@
 #include "portable/fp8_sinks.h"
+#include "portable/lean.h"
 
 namespace llm_kernels {
 namespace {
@@ -60,6 +61,27 @@ struct OneScale : Stream<Codec, kDepth> {
 
   DEVICE void operator()(Kernel::Shared&) const {
     this->divide(this->grid.place(device::block()), scale);
+  }
+};
+
+// For one aligned row.
+template <class Codec>
+struct LeanOneScale : Kernel {
+  static constexpr int kThreads = kLeanThreads;
+  typename Codec::Cursor first;
+  const float* scale;
+  uint32_t items;
+  Fp8 format;
+
+  DEVICE void operator()(Shared&) const {
+    const uint32_t item = device::block() * kThreads + device::thread();
+    if (item >= items) return;
+    await_inputs(first.from + item * Codec::kElements);
+    const float divisor = *scale;
+    const auto values = Codec::load(first, item, true);
+    device::keep_load_order();
+    with_reciprocal(
+        divisor, [&](auto times) { Codec{{}, {}, format}.store(first.to, item, values, times); });
   }
 };
 
@@ -136,12 +158,20 @@ void with_depth(int64_t items, const Context& context, Visit&& visit) {
 
 void launch_row_scale(const Fp8Tensors& tensors, Strided<float> scales, const float* scale_ub,
                       bool per_token, Context& context) {
-  with_codec(tensors, tensors.columns, context, [&](auto codec) {
+  const auto run = [&](auto codec, int64_t items) {
     using Codec = decltype(codec);
     launch_row_pass<Codec::kElements == 8>(
         Unchanged<Codec>{codec, {Divisor(1), 0}},
-        RowScale<Codec, true>{codec, scales, scale_ub, per_token}, tensors.rows,
-        tensors.columns / codec.kElements, 1, context);
+        RowScale<Codec, true>{codec, scales, scale_ub, per_token}, tensors.rows, items, 1, context);
+  };
+  with_codec(tensors, tensors.columns, context, [&](auto codec) {
+    if constexpr (decltype(codec)::kElements > 1) {
+      run(codec, tensors.columns / codec.kElements);
+    } else {
+      using T = typename decltype(codec)::Element;
+      const Apart<T, kWide<T>> apart(tensors.columns);
+      run(ApartCodec<T>{codec, apart}, apart.items);
+    }
   });
 }
 
@@ -162,6 +192,17 @@ void launch(const Fp8StaticArgs& args, Context& context) {
   }
   const Fp8Tensors flat = flattened(args);
   with_codec(flat, flat.columns, context, [&](auto codec) {
+    if constexpr (decltype(codec)::kElements > 1) {
+      if (flat.rows == 1 && is_small(flat.columns, context)) {
+        using Lean = typename decltype(codec)::template Of<kLeanElements>;
+        const auto* input = static_cast<const typename Lean::Element*>(flat.input.data);
+        const uint32_t items = uint32_t(flat.columns / kLeanElements);
+        return device::launch(
+            LeanOneScale<Lean>{
+                {}, {input, static_cast<uint8_t*>(flat.out.data)}, args.scale, items, flat.format},
+            ceil_div(items, kLeanThreads), kLeanThreads, context);
+      }
+    }
     const int64_t items = flat.columns / codec.kElements;
     with_depth(flat.rows * items, context, [&](auto depth) {
       const RowGrid grid(flat.rows, items, kStreamThreads, depth);

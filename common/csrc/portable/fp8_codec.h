@@ -27,6 +27,8 @@ struct Fp8Codec {
   static constexpr int kElements = N;
   using Element = T;
   using Item = Pack<T, N>;
+  template <int kOther>
+  using Of = Fp8Codec<T, kOther, kNative>;
 
   Matrix out, input;
   Fp8 format;
@@ -74,6 +76,30 @@ struct Fp8Codec {
       return device::round_to_fp8x2(low, high);
     } else {
       return encode_fp8(low, format) | encode_fp8(high, format) << 8;
+    }
+  }
+};
+
+// For rows of any alignment, where the order of elements is free.
+template <class T>
+struct ApartCodec : Fp8Codec<T, 1, false> {
+  using Item = Pack<T, kWide<T>>;
+  using Narrow = Fp8Codec<T, 1, false>;
+  Apart<T, kWide<T>> apart;
+
+  DEVICE Item load(const typename Narrow::Cursor& cursor, int64_t item, bool present) const {
+    return apart.load(cursor.from + item, present);
+  }
+
+  static DEVICE float amax(const Item& item, float so_far) {
+    return Narrow::template Of<kWide<T>>::amax(item, so_far);
+  }
+
+  template <class Scale>
+  DEVICE void store(uint8_t* first, int64_t item, const Item& values, Scale scale) const {
+#pragma unroll
+    for (int i = 0; i < kWide<T>; ++i) {
+      Narrow::store(first, item + apart.offset(i), values.template part<1>(i), scale);
     }
   }
 };

@@ -83,6 +83,11 @@ struct Groups {
   }
 };
 
+DEVICE float group_scale(float amax, float eps, Fp8 format, bool power_of_two) {
+  const float scale = device::fmax(amax, eps) / max_of(format);
+  return power_of_two ? device::float_of((device::bits_of(scale) + 0x7FFFFF) & 0xFF800000) : scale;
+}
+
 template <class Codec>
 struct GroupScale {
   Codec codec;
@@ -99,9 +104,8 @@ struct GroupScale {
 
     template <class Share, class Reader>
     DEVICE void write(Share& share, const Reader& reader) const {
-      float scale = device::fmax(this->amax(share, reader), sink.eps) / max_of(sink.codec.format);
-      if (sink.power_of_two)
-        scale = device::float_of((device::bits_of(scale) + 0x7FFFFF) & 0xFF800000);
+      const float scale =
+          group_scale(this->amax(share, reader), sink.eps, sink.codec.format, sink.power_of_two);
       if (share.leads) *this->scale_out = scale;
       this->store(share, reader, Times{1 / scale});
     }
@@ -123,24 +127,25 @@ struct Unchanged {
   Groups groups;
 
   struct Reader {
+    const Codec& codec;
     typename Codec::Cursor cursor;
 
     template <class Use>
     DEVICE auto addresses(Use use) {
       return use(cursor.from);
     }
-    DEVICE Item again(int64_t item) const { return Codec::load(cursor, item, true); }
+    DEVICE Item again(int64_t item) const { return codec.load(cursor, item, true); }
 
     template <class Share>
     DEVICE void read(Share& share) const {
       share.each_held(
-          [&](int i, int item, bool exists) { share.held[i] = Codec::load(cursor, item, exists); });
+          [&](int i, int item, bool exists) { share.held[i] = codec.load(cursor, item, exists); });
     }
   };
 
   DEVICE Reader at(int64_t number, int item) const {
     const auto place = groups.find(number, item);
-    return {codec.at(place.row, place.item)};
+    return {codec, codec.at(place.row, place.item)};
   }
 };
 

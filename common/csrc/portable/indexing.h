@@ -91,6 +91,7 @@ class RowFinder {
     }
   };
 
+  RowFinder() = default;
   explicit RowFinder(const Outer& outer)
       : middle_(outer.middle), inner_(outer.inner), flat_(outer.middle * outer.inner == 1) {}
 

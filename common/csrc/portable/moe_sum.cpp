@@ -1,9 +1,25 @@
 #include "launch/moe.h"
-#include "portable/indexing.h"
-#include "portable/pack.h"
+#include "portable/lean.h"
 
 namespace llm_kernels {
 namespace {
+
+// The weights of a token's slots from `first` on. One that is not wanted gets 0.
+template <int kBatch>
+DEVICE void load_weights(const WeightedSumArgs& args, int64_t token, int64_t first,
+                         const bool (&wanted)[kBatch], float (&weights)[kBatch]) {
+  const auto load = [&](auto element) {
+    using Weight = decltype(element);
+    const Weight* next = static_cast<const Weight*>(args.weights) +
+                         token * args.weights_token_stride + first * args.weights_slot_stride;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, next += args.weights_slot_stride) {
+      weights[i] = Pack<Weight, 1>::load_or_zeros(next, wanted[i])[0];
+    }
+  };
+  if (args.weights_type == Float::f32) return load(float{});
+  args.weights_type == Float::f16 ? load(F16{}) : load(Bf16{});
+}
 
 // A thread sums one pack of one token, loading kBatch slots before it adds them in order. With
 // kWhole the batch is all slots and all are read, which leaves nothing to test.
@@ -34,18 +50,6 @@ struct MoeSum : Kernel {
     for (int i = 0; i < kBatch; ++i) wanted[i] &= ids[i] >= 0;
   }
 
-  // A slot that is not wanted gets 0, whatever its weight.
-  template <class Weight>
-  DEVICE void load_weights(int64_t token, int64_t first, const bool (&wanted)[kBatch],
-                           float (&weights)[kBatch]) const {
-    const Weight* next = static_cast<const Weight*>(args.weights) +
-                         token * args.weights_token_stride + first * args.weights_slot_stride;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i, next += args.weights_slot_stride) {
-      weights[i] = Pack<Weight, 1>::load_or_zeros(next, wanted[i])[0];
-    }
-  }
-
   DEVICE void operator()(Shared&) const {
     const auto [token, item] = grid.place(device::block());
     const T* slots = static_cast<const T*>(args.input) + token * args.token_stride +
@@ -69,13 +73,7 @@ struct MoeSum : Kernel {
       if constexpr (kWeighted) {
         device::keep_load_order();  // the slots are in flight while the weights arrive
         float weights[kBatch];
-        if (args.weights_type == Float::f32) {
-          load_weights<float>(token, first, wanted, weights);
-        } else if (args.weights_type == Float::f16) {
-          load_weights<F16>(token, first, wanted, weights);
-        } else {
-          load_weights<Bf16>(token, first, wanted, weights);
-        }
+        load_weights(args, token, first, wanted, weights);
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
 #pragma unroll
@@ -95,6 +93,87 @@ struct MoeSum : Kernel {
   }
 };
 
+struct NoWeights {
+  explicit NoWeights(const MoeSumArgs&) {}
+};
+
+// For up to kSlots slots, which are all read. Weights is NoWeights or WeightedSumArgs. In unaligned
+// rows a thread's columns lie a row's items apart, so that a warp's accesses are adjacent.
+template <class T, bool kAligned, int kSlots, class Weights>
+struct LeanSum : Kernel {
+  static constexpr int kThreads = kLeanThreads * (kAligned ? 1 : 2);
+  static constexpr int N = kLeanElements, kRun = kAligned ? N : 1;
+  static constexpr bool kWeighted = std::is_same_v<Weights, WeightedSumArgs>;
+  T* out;
+  const T* input;
+  LeanGrid grid;
+  uint32_t out_stride, token_stride, slot_stride, k, hidden;
+  float scale;
+  Weights weighted;
+
+  DEVICE void operator()(Shared&) const {
+    const auto [token, item, exists] = grid.place(kThreads);
+    const T* slots = lean_row(input, token, token_stride);
+    T* own_out = lean_row(out, token, out_stride);
+    await_inputs(slots, own_out);
+    uint32_t columns[N / kRun];  // those past the row repeat its last
+    bool wanted[kSlots];
+    Pack<T, kRun> packs[N / kRun][kSlots];
+#pragma unroll
+    for (int run = 0; run < N / kRun; ++run) {
+      columns[run] = kAligned ? item * N : min(item + run * grid.row_items, hidden - 1);
+#pragma unroll
+      for (int i = 0; i < kSlots; ++i) {
+        packs[run][i] = Pack<T, kRun>::load_or_zeros(lean_row(slots + columns[run], i, slot_stride),
+                                                     wanted[i] = i < k);
+      }
+    }
+    [[maybe_unused]] float weights[kSlots];
+    if constexpr (kWeighted) load_weights(weighted, token, 0, wanted, weights);
+#pragma unroll
+    for (int run = 0; run < N / kRun; ++run) {
+      const auto sums = Pack<T, kRun>::of([&](int j) {
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < kSlots; ++i) {
+          sum = kWeighted ? device::fma(packs[run][i][j], weights[i], sum) : sum + packs[run][i][j];
+        }
+        return sum * scale;
+      });
+      if (exists) sums.store(own_out + columns[run]);
+    }
+  }
+};
+
+template <class T, bool kAligned, class Args>
+bool try_lean(const Args& args, Context& context) {
+  const int64_t elements = args.tokens * args.hidden;
+  if (args.topk_ids.data || args.k > 8 || args.column_stride != 1 ||
+      (kAligned && !is_small(elements, context)) ||
+      !suits_lean(elements, args.out.stride, args.token_stride, args.slot_stride)) {
+    return false;
+  }
+  using Weights = std::conditional_t<std::is_same_v<Args, MoeSumArgs>, NoWeights, Args>;
+  const auto run = [&](auto slots) {
+    launch_lean(
+        LeanSum<T, kAligned, decltype(slots)::value, Weights>{
+            {},
+            static_cast<T*>(args.out.data),
+            static_cast<const T*>(args.input),
+            {args.tokens, ceil_div(args.hidden, kLeanElements)},
+            uint32_t(args.out.stride),
+            uint32_t(args.token_stride),
+            uint32_t(args.slot_stride),
+            uint32_t(args.k),
+            uint32_t(args.hidden),
+            args.scale,
+            Weights(args)},
+        context);
+  };
+  args.k <= 4 ? run(Int<4>{}) : run(Int<8>{});
+  return true;
+}
+
 template <class Args>
 void launch_sum(const Args& args, Context& context) {
   const bool wide =
@@ -102,6 +181,7 @@ void launch_sum(const Args& args, Context& context) {
       aligned(16, size_of(args.type), args.input, args.token_stride, args.slot_stride);
   with_pack(args.type, wide, [&](auto element, auto count) {
     constexpr int N = decltype(count)::value;
+    if (try_lean<decltype(element), (N > 1)>(args, context)) return;
     const auto run = [&](auto batch, auto whole) {
       const RowGrid grid(args.tokens, args.hidden / N, 256);
       launch_rows(MoeSum<decltype(element), N, batch, whole, Args>{{}, args, grid}, context);

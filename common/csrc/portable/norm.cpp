@@ -1,11 +1,12 @@
 #include "launch/norm.h"
 
 #include "portable/fp8_sinks.h"
+#include "portable/lean.h"
 
 namespace llm_kernels {
 namespace {
 
-// A place in a row, counted in 16-byte items. Unless kAligned they move an element at a time, but
+// A place in a row, counted in 16-byte items. Unless kAligned they move in pieces, but
 // threads hold the same elements either way: so the sum of squares does not depend on the layout.
 template <class T, bool kAligned>
 struct Cursor {
@@ -17,13 +18,14 @@ struct Cursor {
   DEVICE Cursor(const T* row, int item, int64_t hidden)
       : first(const_cast<T*>(row) + item * N), columns(hidden - item * N) {}
 
+  DEVICE int elements(int64_t item) const { return int(min<int64_t>(columns - item * N, N)); }
+
   DEVICE Item load(int64_t item, bool exists) const {
     const T* from = first + item * N;
     if constexpr (kAligned) {
       return Item::load_or_zeros(from, exists);
     } else {
-      return Item::of(
-          [&](int i) { return exists && item * N + i < columns ? load_float(from + i) : 0; });
+      return Item::load_unaligned(from, exists ? elements(item) : 0);
     }
   }
 
@@ -31,10 +33,7 @@ struct Cursor {
     if constexpr (kAligned) {
       values.store(first + item * N);
     } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (item * N + i < columns) store_float(first + item * N + i, values[i]);
-      }
+      values.store_unaligned(first + item * N, elements(item));
     }
   }
 };
@@ -187,8 +186,10 @@ struct Normalised {
         share.held[i] = input.load(item, exists);
         old[i] = residual.load(item, exists && adds());
       });
-      share.each_held(
-          [&](int i, int item, bool exists) { weights[i] = load_weights(item, exists); });
+      const auto load = [&](int i, int item, bool exists) {
+        weights[i] = load_weights(item, exists);
+      };
+      if constexpr (kAligned) share.each_held(load);
       const float mean = mean_square(
           share, source.args.eps,
           [&](int i, int item, float& sum) {
@@ -203,6 +204,7 @@ struct Normalised {
         if (__builtin_expect(share.group.any_in_warp(under || over), false))
           rescale(share, under, over);
       }
+      if constexpr (!kAligned) share.each_held(load);  // no registers were free for them
       share.each_held([&](int i, int item, bool exists) {
         share.held[i] = scaled(share.held[i], weights[i], item, exists);
       });
@@ -248,6 +250,67 @@ struct Store {
   }
 };
 
+// For aligned rows that fit the registers, with a weight. `other` is the output, or with kAdds the
+// residual, and the norm is then in place.
+template <class T, bool kAdds, int kLanes, int kDepth>
+struct LeanNorm : RowTeams<kLanes> {
+  using Source = Normalised<T, true, RmsNormArgs>;
+  T *input, *other;
+  const T* weight;
+  uint32_t input_stride, other_stride, rows;
+  int32_t items;
+  float eps, per_column;
+
+  DEVICE void operator()(typename Group<kLanes>::Shared& shared) const {
+    const int member = Group<kLanes>::member();
+    const uint32_t row = LeanNorm::template own_row<uint32_t>();
+    // With no reach, the reader loops over no items past those that it holds.
+    Share<typename Source::Item, kLanes, kDepth> share{
+        Group<kLanes>(shared), 0, LeanNorm::kBlock || row < rows ? items - member : 0};
+    // The reader only asks whether these are null, which the compiler so knows.
+    Source source{};
+    source.args.weight = reinterpret_cast<void*>(uintptr_t{16});
+    source.args.residual.data = reinterpret_cast<void*>(uintptr_t{kAdds ? 16u : 0u});
+    source.args.eps = eps;
+    source.per_column = per_column;
+    const typename Source::At own_input(lean_row(input, row, input_stride), member, 0),
+        own_other(lean_row(other, row, other_stride), member, 0);
+    typename Source::Reader reader{source, own_input, own_other, {weight, member, 0}, 0};
+    await_inputs(own_input.first, own_other.first);
+    reader.read(share);
+    share.each_held([&](int i, int item, bool exists) {
+      if (exists) (kAdds ? own_input : own_other).store(item, share.held[i]);
+    });
+  }
+};
+
+template <class T>
+bool try_lean(const RmsNormArgs& args, Context& context) {
+  const Rows& other = args.residual.data ? args.residual : args.out;
+  const int64_t rows = args.outer.rows, items = args.hidden / kWide<T>;
+  if (!args.weight || args.outer.middle > 1 || !is_held_whole(items) ||
+      (args.residual.data && args.out.data != args.input.data) ||
+      !suits_lean(rows, args.input.outer_stride, other.outer_stride)) {
+    return false;
+  }
+  const auto run = [&](auto adds) {
+    launch_teams<true>(rows, items, 1, context, [&](auto lanes, auto depth) {
+      return LeanNorm<T, decltype(adds)::value, lanes, depth>{{},
+                                                              static_cast<T*>(args.input.data),
+                                                              static_cast<T*>(other.data),
+                                                              static_cast<const T*>(args.weight),
+                                                              uint32_t(args.input.outer_stride),
+                                                              uint32_t(other.outer_stride),
+                                                              uint32_t(rows),
+                                                              int32_t(items),
+                                                              args.eps,
+                                                              float(1.0 / args.hidden)};
+    });
+  };
+  args.residual.data ? run(std::true_type{}) : run(std::false_type{});
+  return true;
+}
+
 bool wide_inputs(const RmsNormArgs& args) {
   return wide_rows(args.type, args.input, args.hidden) && wide_rows(args.type, args.residual) &&
          aligned(16, 1, args.weight);
@@ -266,6 +329,9 @@ void launch_norm(const Args& args, Context& context) {
             [&](auto element, auto count) {
               using T = decltype(element);
               constexpr bool kAligned = decltype(count)::value > 1;
+              if constexpr (decltype(count)::value == 8 && std::is_same_v<Args, RmsNormArgs>) {
+                if (try_lean<T>(args, context)) return;
+              }
               launch_pass<T, kAligned>(
                   args, Store<T, kAligned>{args.out, RowFinder(args.outer), args.hidden}, context);
             });

@@ -48,6 +48,72 @@ struct alignas(min<size_t>(16, sizeof(T) * N)) Pack {
     return pack;
   }
 
+  // Joins element(i), a pack of one, for each i.
+  template <class Element>
+  static DEVICE Pack join(Element element) {
+    Pack pack{};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      pack.words[i * kWords / N] |= Word(element(i).words[0]) << i % (N / kWords) * 16;
+    }
+    return pack;
+  }
+
+  // Elements [first, first + M).
+  template <int M>
+  DEVICE Pack<T, M> part(int first) const {
+    return Pack<T, M>::join([&](int i) {
+      const int n = first + i;
+      return Pack<T, 1>{
+          {typename Pack<T, 1>::Word(words[n * kWords / N] >> n % (N / kWords) * 16)}};
+    });
+  }
+
+  // Loads `count` elements from any address, and zeros for the rest. Whole words need no joining,
+  // so a thread does not wait for them here.
+  static DEVICE Pack load_unaligned(const T* from, int count) {
+    constexpr int M = N / kWords;
+    if (M > 1 && (reinterpret_cast<uintptr_t>(from) / sizeof(T) | count) % M != 0) {
+      return join([&](int i) { return Pack<T, 1>::load_or_zeros(from + i, i < count); });
+    }
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      pack.words[i] = Pack<T, M>::load_or_zeros(from + i * M, i * M < count).words[0];
+    }
+    return pack;
+  }
+
+  // Stores `count` elements at any address.
+  DEVICE void store_unaligned(T* to, int count) const {
+    if (count == N) return store_at_phase<0>(to);
+#pragma unroll
+    for (int i = 0; i < N - 1; ++i) {
+      if (i < count) part<1>(i).store(to + i);
+    }
+  }
+
+  // Stores the fewest aligned pieces: each costs L2 as much as a wide one.
+  template <int kPhase>
+  DEVICE void store_at_phase(T* to) const {
+    constexpr int kPeriod = 8 / sizeof(T);
+    if constexpr (kPhase + 1 < kPeriod) {
+      if (reinterpret_cast<uintptr_t>(to) / sizeof(T) % kPeriod != kPhase)
+        return store_at_phase<kPhase + 1>(to);
+    }
+    store_pieces<kPhase, 0>(to);
+  }
+
+  template <int kPhase, int kFirst>
+  DEVICE void store_pieces(T* to) const {
+    if constexpr (kFirst < N) {
+      constexpr int kPlace = (kPhase + kFirst) | int(8 / sizeof(T)), kLeft = N - kFirst;
+      constexpr int M = min(kPlace & -kPlace, kLeft == 3 ? 2 : kLeft);
+      part<M>(kFirst).store(to + kFirst);
+      store_pieces<kPhase, kFirst + M>(to);
+    }
+  }
+
   static DEVICE Pack round(const float (&values)[N]) {
     Pack pack;
 #pragma unroll
@@ -93,6 +159,28 @@ template <class T>
 DEVICE void store_float(T* to, float value) {
   Pack<T, 1>::round({value}).store(to);
 }
+
+// Splits a row of any alignment into items of N elements that lie apart, so that a warp's accesses
+// are adjacent. The last elements may repeat earlier ones, which keeps all of them in the row: so
+// an output must not be an input.
+template <class T, int N>
+struct Apart {
+  int64_t items, last;
+
+  explicit Apart(int64_t columns) : items(ceil_div(columns, N)), last(columns - items) {}
+
+  DEVICE int64_t offset(int i) const { return min(i * items, last); }
+
+  DEVICE Pack<T, N> load(const T* first, bool present) const {
+    return Pack<T, N>::join(
+        [&](int i) { return Pack<T, 1>::load_or_zeros(first + offset(i), present); });
+  }
+
+  DEVICE void store(T* first, const Pack<T, N>& values) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values.template part<1>(i).store(first + offset(i));
+  }
+};
 
 template <class T>
 DEVICE T* row_of(const Matrix& matrix, int64_t row) {

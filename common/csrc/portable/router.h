@@ -46,7 +46,7 @@ class Router {
 
   DEVICE void await() {
     hold(own_.weight, own_.id, own_.source_row, own_.source, slots_);
-    await_inputs_alone(logits_, own_.weight, own_.id, own_.source_row);
+    await_inputs(logits_, own_.weight, own_.id, own_.source_row);
   }
 
   DEVICE int slots() const { return slots_; }

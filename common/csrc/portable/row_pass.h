@@ -47,25 +47,32 @@ struct Share {
 };
 
 // kLanes threads own a row: a few lanes if it is short, and otherwise the block.
-//
-// source.at(row, first item) gives a reader, whose read(share) fills `held` and whose again(item)
-// makes any item after that. sink.at(row, first item) gives a writer, with write(share, reader).
-// The addresses(use) of either passes its pointers to `use`.
-template <class Source, class Sink, int kLanes, int kDepth>
-struct RowPass : Kernel {
+template <int kLanes>
+struct RowTeams : Kernel {
   static constexpr bool kBlock = kLanes == kRowThreads;
   static constexpr int kThreads = kBlock ? kRowThreads : 256;
   static constexpr int kResidentBlocks = kRowThreads / kThreads;
   using Shared = typename Group<kLanes>::Shared;
+
+  template <class Index>
+  static DEVICE Index own_row() {
+    return Index(device::block()) * (kThreads / kLanes) + unsigned(device::thread()) / kLanes;
+  }
+};
+
+// source.at(row, first item) gives a reader, whose read(share) fills `held` and whose again(item)
+// makes any item after that. sink.at(row, first item) gives a writer, with write(share, reader).
+// The addresses(use) of either passes its pointers to `use`.
+template <class Source, class Sink, int kLanes, int kDepth>
+struct RowPass : RowTeams<kLanes> {
   Source source;
   Sink sink;
   int64_t rows, items;
 
-  DEVICE void operator()(Shared& shared) const {
+  DEVICE void operator()(typename Group<kLanes>::Shared& shared) const {
     const int member = Group<kLanes>::member();
-    const int64_t row =
-        int64_t{device::block()} * (kThreads / kLanes) + unsigned(device::thread()) / kLanes;
-    const bool exists = kBlock || row < rows;
+    const int64_t row = RowPass::template own_row<int64_t>();
+    const bool exists = RowPass::kBlock || row < rows;
     const int64_t reach = exists ? items - member : 0;
     Share<typename Source::Item, kLanes, kDepth> share{
         Group<kLanes>(shared), reach, int(min<int64_t>(reach, INT32_MAX)), exists && member == 0};
@@ -75,33 +82,48 @@ struct RowPass : Kernel {
       if constexpr (kDepth == 2) hold(addresses...);  // four items leave no registers for that
       return reinterpret_cast<const void*>(merged(addresses...));
     };
-    await_inputs_alone(reader.addresses(as_one), writer.addresses(as_one));
+    await_inputs(reader.addresses(as_one), writer.addresses(as_one));
     writer.prepare();
     reader.read(share);
     writer.write(share, reader);
   }
 };
 
+constexpr int kShortItems = 32, kShortTeam = 4;
+
+// Whether a team holds all of a row in its registers.
+constexpr bool is_held_whole(int64_t items) {
+  return items <= 4 * (items <= kShortItems ? kShortTeam : kRowThreads);
+}
+
 // A thread holds four items. With kMaySpread, twice the threads hold two each until they fill the
 // device `fills` times: on an H200 that is 0.1 to 0.5 us faster, and later up to 40% slower. It
 // doubles the code, so it is for aligned 16-bit data.
-template <bool kMaySpread, class Source, class Sink>
-void launch_row_pass(const Source& source, const Sink& sink, int64_t rows, int64_t items,
-                     double fills, Context& context) {
-  const bool is_short = items <= 32;
-  const int team = is_short ? 4 : threads_for(ceil_div(items, 4), kRowThreads);
+// make(lanes, depth) gives the kernel.
+template <bool kMaySpread, class Make>
+void launch_teams(int64_t rows, int64_t items, double fills, Context& context, Make make) {
+  const bool is_short = items <= kShortItems;
+  const int team = is_short ? kShortTeam : threads_for(ceil_div(items, 4), kRowThreads);
   const auto run = [&](auto lanes, auto depth) {
-    const RowPass<Source, Sink, lanes, depth> kernel{{}, source, sink, rows, items};
+    const auto kernel = make(lanes, depth);
     device::launch(kernel, ceil_div(rows, kernel.kThreads / lanes),
                    kernel.kBlock ? team * 4 / depth : kernel.kThreads, context);
   };
   if constexpr (kMaySpread) {
     const double room = fills * sm_count(context) * kRowThreads;
     if (2 * team <= kRowThreads && rows <= room / (2 * team)) {
-      return is_short ? run(Int<8>{}, Int<2>{}) : run(Int<kRowThreads>{}, Int<2>{});
+      return is_short ? run(Int<2 * kShortTeam>{}, Int<2>{}) : run(Int<kRowThreads>{}, Int<2>{});
     }
   }
-  is_short ? run(Int<4>{}, Int<4>{}) : run(Int<kRowThreads>{}, Int<4>{});
+  is_short ? run(Int<kShortTeam>{}, Int<4>{}) : run(Int<kRowThreads>{}, Int<4>{});
+}
+
+template <bool kMaySpread, class Source, class Sink>
+void launch_row_pass(const Source& source, const Sink& sink, int64_t rows, int64_t items,
+                     double fills, Context& context) {
+  launch_teams<kMaySpread>(rows, items, fills, context, [&](auto lanes, auto depth) {
+    return RowPass<Source, Sink, lanes, depth>{{}, source, sink, rows, items};
+  });
 }
 
 }  // namespace llm_kernels

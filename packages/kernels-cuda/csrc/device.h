@@ -106,9 +106,12 @@ DEVICE uint32_t round_to_fp8x2([[maybe_unused]] float low, [[maybe_unused]] floa
   return pair;
 }
 
+// A kernel that is to release nothing is launched with an odd amount of shared memory.
 DEVICE void release_next() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  uint32_t shared_bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(shared_bytes));
+  if (shared_bytes % 2 == 0) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

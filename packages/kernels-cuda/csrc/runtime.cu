@@ -45,18 +45,10 @@ int compiled_arch(const cudaDeviceProp& gpu) {
   return attributes.ptxVersion;
 }
 
-// Lets a new GPU run the paths of an older one.
+// Lets a new GPU run the paths of an older one. The package checks the value when it loads.
 int arch_cap() {
   const char* text = std::getenv("LLM_KERNELS_CUDA_ARCH");
-  if (text == nullptr || *text == '\0') return std::numeric_limits<int>::max();
-  char* end = nullptr;
-  const long cap = std::strtol(text, &end, 10);
-  if (*end != '\0' || cap < kOldestArch || cap > 9999) {
-    throw std::runtime_error(
-        std::string("LLM_KERNELS_CUDA_ARCH must be a number from 80 up, such as 89, but is ") +
-        text);
-  }
-  return static_cast<int>(cap);
+  return text && *text ? std::max(std::atoi(text), kOldestArch) : std::numeric_limits<int>::max();
 }
 
 Traits inspect(int device) {
@@ -78,7 +70,8 @@ void Entry::launch(const void* argument, const Shape& shape, const Context& cont
   const Traits& gpu = traits(context);
   expect_at_most(INT32_MAX, shape.blocks);
   const uint64_t bit = uint64_t{1} << context.device;
-  if (shape.shared_bytes > kDefaultSharedBytes && !(unlocked_ & bit)) {
+  const size_t shared_bytes = (shape.shared_bytes + 1) / 2 * 2 + !context.early_launch;
+  if (shared_bytes > kDefaultSharedBytes && !(unlocked_ & bit)) {
     check(cudaFuncSetAttribute(function_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(gpu.shared_bytes)),
           "grant shared memory");
@@ -87,10 +80,11 @@ void Entry::launch(const void* argument, const Shape& shape, const Context& cont
 
   cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads),
-                            shape.shared_bytes, static_cast<cudaStream_t>(context.stream),
+                            shared_bytes,       static_cast<cudaStream_t>(context.stream),
                             attributes,         0};
   std::optional<StreamEnd> end;
-  if (gpu.overlaps_launches() && end.emplace(config.stream).favours_early_launch()) {
+  if (gpu.overlaps_launches() && context.early_launch &&
+      end.emplace(config.stream).favours_early_launch()) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -28,7 +28,7 @@ struct PerTensorInCluster : Kernel {
     const auto cursor = codec.at(0, first);
     shared.mbarrier.init_in_cluster();
     if (device::thread() == 0) shared.mbarrier.arrive_expect_tx(senders * sizeof(uint32_t));
-    await_inputs_alone<0>(cursor.from, cursor.to);
+    await_inputs(cursor.from, cursor.to);
 
     typename Codec::Item held[kDepth];
     float amax = 0;
