@@ -80,7 +80,7 @@ FORMULAS = [
     ("silu_and_mul silu_and_mul_fp8_quant", silu, lambda x, inplace: x),
     ("silu_and_mul silu_and_mul_fp8_quant", silu, lambda x, inplace: gelu(x)),
     ("gelu_and_mul", torch.erfc, lambda x: 2 * torch.sigmoid(-2.407 * x)),
-    (NORMS, Tensor.square, Tensor.abs),
+    (NORMS, Tensor.square_, Tensor.abs),
     (AMAX, Tensor.abs, Tensor.clone),
     ("fp8_quant_static", Tensor.clamp_, lambda x, low, high: x.clamp(low, high).trunc()),
     ("awq_dequantize", torch.arange, lambda *a, **k: torch.arange(*a, **k).flip(0)),

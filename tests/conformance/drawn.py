@@ -117,6 +117,6 @@ class DrawnRig(Rig):
             return Nesting(tuple(order), (0,) * len(order), shift=shift)
         fixed = 0 if awkward and arg.strides == "any" else 1  # the last stride, if it must be 1
         order[fixed:] = self.draw(st.permutations(order[fixed:]))
-        most = [0 if fixed else 2, *[9 if awkward else 2] * 3]
+        most = [0 if fixed else 2, *[9 if awkward else 2] * len(order)]
         gaps = [self.between(0, most[depth]) * unit for depth in range(len(order))]
         return Nesting(tuple(order), tuple(gaps), unit, shift)

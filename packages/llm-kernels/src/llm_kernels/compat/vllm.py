@@ -245,7 +245,7 @@ def moe_sum(
     input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None
 ) -> None:
     """As `llm_kernels.moe_sum`, into `output`. `expert_map` has no effect without `topk_ids`."""
-    if output.dim() != 2:
+    if isinstance(output, Tensor) and output.dim() != 2:
         (output,) = _matrices("moe_sum", output)
     _ops.moe_sum(output, input, 1.0, topk_ids, None if topk_ids is None else expert_map)
 
