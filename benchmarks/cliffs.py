@@ -46,7 +46,7 @@ def lora_sweeps(name: str, tokens: int, sms: int) -> Iterator[Sweep]:
     if "shrink" not in name:
         yield Sweep("offset", [(8, 4), (8, 1)], base)
     yield Sweep("rank", [(8, 7), (104, 100), (512, 511), *past(16, 32, 64, 128, 256)], base)
-    yield Sweep("rank", past(32, 64, 128, 256, step=8), base)
+    yield Sweep("rank", past(32, 64, 128, 160, 256, 288, step=8), base)
     if "sgmv" not in name:
         yield Sweep("adapters", past(64, 255), base)
         yield Sweep("adapters", past(64, 255, 1023), base | dict(used=8))

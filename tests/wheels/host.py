@@ -66,7 +66,7 @@ def kernels_in(*folders):
     """The names of the structs in these folders' sources that are kernels."""
     text = "".join(path.read_text() for folder in folders for path in (ROOT / folder).iterdir())
     structs = re.findall(r"^struct (\w+) : (.*?)^};", text, re.MULTILINE | re.DOTALL)
-    return {name for name, body in structs if re.search(r"void operator\(\)\([\w:]*Shared&", body)}
+    return {name for name, body in structs if re.search(r"void operator\(\)\([^)]*Shared&", body)}
 
 
 def set_variables(monkeypatch, **variables):

@@ -31,7 +31,8 @@ STREAMING = {
         ("OneScale", "BlockScales", "PartialAmax", "ScaleByPartials"),
         rf"Fp8Codec<{WIDE}",
     ),
-    **dict.fromkeys(("Awq", "Gated", "MoeSum", "Shrink"), WIDE),
+    **dict.fromkeys(("Awq", "MoeSum", "Shrink"), WIDE),
+    "Gated": r"\w+, true",
     "RowPass": rf"(\w+<Fp8Codec<{WIDE}|Normalised<\w+, true,)",
     **dict.fromkeys(("Rotary", "Expand"), r"((F16|Bf16), \w+, 8|float, \w+, 4)\b"),
 }
