@@ -4,7 +4,6 @@
 namespace llm_kernels {
 namespace {
 
-constexpr int kMaxTeamLog = 3;
 constexpr int kDecodeTokens = 64;  // more are likely to come in runs that share an adapter
 
 // A block updates a run of columns in kTokens rows. A team of adjacent threads shares one column's
@@ -15,6 +14,7 @@ struct Expand : Kernel {
   static constexpr int kThreads = 256, kTokens = Config::kTokens, kColumns = Config::kColumns;
   // Packs in flight. Single elements take as few round trips to memory as 16 bytes do.
   static constexpr int kDepth = N == 1 && kTokens == 1 ? 8 : 1;
+  static constexpr int kMaxTeamLog = kDepth > 1 ? 5 : 3;
   ExpandArgs args;
   Pairing pairing;
   Pieces pieces;
@@ -125,9 +125,11 @@ struct PrefillExpand {
 
 template <class T, class LowRank, int N>
 void launch_expand(const ExpandArgs& args, Pairing pairing, Context& context) {
-  const int team_log = min(ceil_log2(ceil_div(top_rank(args), N)), kMaxTeamLog);
   const auto run = [&](auto config) {
     using Chosen = Expand<T, LowRank, N, decltype(config)>;
+    const int64_t team = ceil_div(top_rank(args), N * Chosen::kDepth);
+    const int team_log =
+        min(ceil_log2(min<int64_t>(team, device::traits(context).warp)), int{Chosen::kMaxTeamLog});
     const int block_columns = (Chosen::kThreads >> team_log) * Chosen::kColumns;
     const Pieces pieces(
         args, [&](const LoraSlice& slice) { return ceil_div(slice.width, block_columns); });
