@@ -343,7 +343,7 @@ void launch_tiles(const ExpandArgs& args, const SortedTiles& sorted, Pairing pai
       args, [&](const LoraSlice& slice) { return wide_rows(args.type, slice.full, slice.width); });
   const int rank = top_rank(args);
   if (rank > 128 || !wide_output || !wide_operands(args))
-    return launch_ragged(args, sorted, pairing, context);
+    return launch_ragged(args, sorted, wide_output, pairing, context);
   if (rank > 64) return launch_config<Rank128>(args, sorted, pairing, context);
   if (rank > 32) {
     const Pieces columns(args, [](const LoraSlice& slice) { return slice.width; });

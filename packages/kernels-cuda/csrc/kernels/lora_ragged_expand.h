@@ -8,28 +8,28 @@
 
 namespace llm_kernels {
 
-// A block updates a run of columns in a tile of rows with one adapter. A warp keeps the sums of a
-// group of columns in registers, and passes over the weights once, a panel of ranks at a time. The
-// weights and the old output come as granules through the warp's own shared memory. The sums leave
-// through it too, so that a lane holds one column, and a store takes adjacent elements of one row.
-template <class T>
+// A block updates a run of columns in a tile of rows with one adapter. A warp keeps the weights of
+// kOctets times eight columns in registers, and the block walks down the tile 16 rows a step. The
+// sums pass through shared memory, where each row moves by its shift, so that a thread reads and
+// writes whole granules of the output. Where rows have shifts, a block's first granule holds
+// columns before its run, so it multiplies `lead` columns that the previous block has too.
+template <class T, class Config>
 struct RaggedExpand : Kernel {
-  static constexpr int kWarps = 8, kThreads = kWarps * device::kWarp, kResidentBlocks = 2;
-  static constexpr int kRows = 8 * kWarps, kSteps = kRows / 16, kColumns = kWarps * kGroup;
-  static constexpr int kPanel = 2 * kChunk;
-  static constexpr int kPanelGranules = kPanel / 8 + 1, kGroupGranules = kGroup / 8 + 1;
+  static constexpr int kOctets = Config::kOctets, kChunks = Config::kChunks;
+  static constexpr int kResidentBlocks = Config::kResidentBlocks;
+  static constexpr int kWarps = 8, kThreads = kWarps * device::kWarp, kRows = 128;
+  static constexpr int kGranules = kWarps * kOctets, kColumns = 8 * kGranules;
+  static constexpr int kPassRows = kThreads / kGranules, kPasses = 16 / kPassRows;
+  static constexpr int kAhead = 4;  // steps of the old output in flight
 
   using Rows = Tiler<kRows, kThreads>;
-  using Sums = float[kSteps][4][4];
-  struct WarpMemory {
-    Pack<T, 8> old[kRows][kGroupGranules];
-    union {
-      Pack<T, 8> weights[kGroup][kPanelGranules];
-      float sums[16][kGroup + 8];  // padded to spread a fragment over the banks
-    };
-  };
+  using Weights = Pack<T, 8>[kOctets][kChunks];
   struct alignas(16) Shared {  // the staged chunks follow
-    WarpMemory warps[kWarps];
+    Pack<T, 8> old[kAhead][kPasses][kThreads];
+    union {
+      Pack<T, 8> tails[kWarps][kOctets][8];  // the granule in which a column's weights end
+      float sums[16][kColumns + 12];  // with room to shift, and to spread a fragment over the banks
+    };
     float scales[kRows];
     typename Rows::Shared rows;
   };
@@ -39,88 +39,140 @@ struct RaggedExpand : Kernel {
   Rows tiler;
   Pieces pieces;
   Divisor piece_count;
-  int chunks;
-  bool wide_low_rank;
+  int chunks, lead;
+  bool wide_weights;
 
-  // Starts to copy `length` elements of each of `rows` rows, or as many as the granules hold.
-  template <int kGranules, class RowAt>
-  static DEVICE void copy_rows(Pack<T, 8> (*to)[kGranules], int rows, int length, RowAt row_at) {
-#pragma unroll 3
-    for (unsigned i = lane(); i < rows * kGranules; i += device::kWarp) {
-      const int row = i / kGranules, granule = i % kGranules;
-      copy_granule(&to[row][granule], row_at(row) + 8 * granule, length - 8 * granule);
+  // Loads the granules that hold the weights of `column` and of every eighth after it, which share
+  // their shift. A tail comes through shared memory, since only a copy can stop within a granule.
+  DEVICE void load_weights(const LoraSlice& slice, const T* row, int column, Weights& weights,
+                           Shared& shared) const {
+    const int shift = shift_of(row), tail = (slice.rank + shift) / 8;
+#pragma unroll
+    for (int n = 0; n < kOctets; ++n) {
+      const bool exists = unsigned(column + 8 * n) < unsigned(slice.width);
+      const T* from = nth_row(row, 8 * n, slice.row_stride);
+      const int whole = exists ? tail - fragment_part() : 0;
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) {
+        weights[n][c] = Pack<T, 8>::load_or_zeros(from - shift + 8 * fragment_part() + c * kChunk,
+                                                  4 * c < whole);
+      }
+      if (!wide_weights && exists && fragment_part() == tail % 4) {
+        copy_granule(&shared.tails[warp()][n][fragment_row()], from + 8 * tail,
+                     slice.rank - 8 * tail);
+      }
     }
     cp_async_commit();
   }
 
-  // A warp stages eight rows.
-  template <class LowRank>
-  DEVICE void stage(const LoraSlice& slice, const Tile& tile, Staged* staged, float* scales) const {
-    if (warp() / 2 * 16 >= tile.size) return;
-    const int row = 8 * warp() + fragment_row(), ranks = slice.rank - 8 * fragment_part();
-    const LowRank* from = nth_row(static_cast<const LowRank*>(slice.low_rank.data),
-                                  tile.row(min(row, tile.size - 1)), slice.low_rank.stride) +
-                          8 * fragment_part();
-    // Calls visit(chunk, the lane's part of it), with several chunks in flight.
-    const auto each_chunk = [&](auto visit) {
-      constexpr int kBatch = 4;
-#pragma unroll 1
-      for (int first = 0; first < chunks; first += kBatch) {
-        Pack<LowRank, 8> packs[kBatch];
-        const LowRank* at = from + first * kChunk;
-        const int count = ranks - first * kChunk;
-        if (wide_low_rank) {
-#pragma unroll
-          for (int b = 0; b < kBatch; ++b) {
-            packs[b] = Pack<LowRank, 8>::load_or_zeros(at + b * kChunk, b * kChunk < count);
-          }
-        } else {
-#pragma unroll
-          for (int b = 0; b < kBatch; ++b) {
-            packs[b] = Pack<LowRank, 8>::of([&](int i) {
-              const int rank = b * kChunk + i;
-              return Pack<LowRank, 1>::load_or_zeros(at + rank, rank < count)[0];
-            });
-          }
-        }
-#pragma unroll
-        for (int b = 0; b < kBatch; ++b) {
-          if (first + b < chunks) visit(first + b, packs[b]);
-        }
-      }
+  // Turns the granules into eight ranks a lane. The next granule is with the row's next lane.
+  static DEVICE void shift_weights(int rank, int shift, Weights& weights, const Shared& shared) {
+    const int tail = (rank + shift) / 8 - fragment_part();
+    const int next_lane = 4 * fragment_row() + (fragment_part() + 1) % 4;
+    const auto take_tail = [&](int n, int c) {
+      if (4 * c == tail) weights[n][c] = shared.tails[warp()][n][fragment_row()];
     };
-    float scale = 1;
-    if constexpr (std::is_same_v<T, F16> && std::is_same_v<LowRank, float>) {
-      float top = 0;
-      each_chunk([&](int, const Pack<float, 8>& pack) { top = top_magnitude(pack, top); });
-      scale = row_scale(top);
+#pragma unroll
+    for (int n = 0; n < kOctets; ++n) take_tail(n, 0);
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (c * kChunk >= rank) break;
+#pragma unroll
+      for (int n = 0; n < kOctets; ++n) {
+        const int later = min(c + 1, kChunks - 1);
+        if (later > c) take_tail(n, later);
+        Pack<T, 8> pair[2] = {weights[n][c]};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const uint32_t wrapped = later > c ? weights[n][later].words[i] : 0;
+          pair[1].words[i] =
+              device::shuffle(fragment_part() == 0 ? wrapped : pair[0].words[i], next_lane);
+        }
+        weights[n][c] = read_shifted(pair, shift);
+      }
     }
-    if (fragment_part() == 0) scales[row] = scale;
-    each_chunk([&](int chunk, const Pack<LowRank, 8>& pack) {
-      stage_half(staged[warp() / 2 * chunks + chunk], warp() % 2,
-                 Pack<T, 8>::of([&](int i) { return pack[i] * scale; }));
-    });
   }
 
-  // Adds the products with the panel's chunk `c`. Column i of fragment n is the group's 8 * n + i.
-  DEVICE void multiply(const Staged* staged, int rows, const WarpMemory& own, int c, int shift,
-                       Sums& sums) const {
-    Pack<T, 8> weights[4];
+  // A warp stages whole rows, a rank of each chunk a lane, which suits any alignment.
+  DEVICE void stage(const LoraSlice& slice, const Tile& tile, Staged* staged, float* scales) const {
+    constexpr int kBatch = Config::kBatch;
+    const bool f32 = args.low_rank_type == Float::f32;
+    // Where stage_half() would put the lane's rank, for the warp's row of the upper half.
+    T* own = reinterpret_cast<T*>(&staged[0][lane() / 4 % 2][4 * warp() + lane() / 8]) +
+             lane() / 2 % 2 * 4 + lane() % 2;
+    static_assert(kWarps == 8 && kBatch % 2 == 0);
+#pragma unroll 1
+    for (int first = warp(); first < tile.size; first += kBatch * kWarps) {
+      uint32_t loaded[kBatch][kChunks];
+      const auto load = [&](auto element) {
+        using LowRank = decltype(element);
+        const LowRank* input = static_cast<const LowRank*>(slice.low_rank.data) + lane();
 #pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      weights[n] =
-          read_shifted(&own.weights[8 * n + fragment_row()][4 * c + fragment_part()], shift);
-    }
+        for (int b = 0; b < kBatch; ++b) {
+          const int row = first + b * kWarps, ranks = row < tile.size ? slice.rank - lane() : 0;
+          const LowRank* from =
+              nth_row(input, tile.row(min(row, tile.size - 1)), slice.low_rank.stride);
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      const int step = i / 2, half = i % 2;
-      if (16 * step >= rows) break;
-      const Fragment left = staged[step * chunks][half][lane()];
+          for (int c = 0; c < kChunks; ++c) {
+            loaded[b][c] =
+                Pack<LowRank, 1>::load_or_zeros(from + c * kChunk, c * kChunk < ranks).words[0];
+          }
+        }
+      };
+      f32 ? load(float{}) : load(T{});
+      device::keep_load_order();
 #pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        const uint32_t* right = weights[n].words + 2 * half;
-        multiply_add<T>(sums[step][n], left.words, right[0], right[1]);
+      for (int b = 0; b < kBatch; ++b) {
+        const int row = first + b * kWarps;
+        if (row >= tile.size) break;
+        float scale = 1;
+        if constexpr (std::is_same_v<T, F16>) {
+          float top = 0;
+#pragma unroll
+          for (uint32_t bits : loaded[b])
+            top = device::fmax(top, device::fabs(device::float_of(bits)));
+          if (f32) scale = range_scale(device::float_of(device::warp_max(device::bits_of(top))));
+          if (lane() == 0) scales[row] = scale;
+        }
+        T* to = own + row / 16 * chunks * 16 * kChunk + b % 2 * 2;
+#pragma unroll
+        for (int c = 0; c < kChunks; ++c) {
+          auto value = Pack<T, 1>::round({device::float_of(loaded[b][c]) * scale});
+          if (!f32) value.words[0] = uint16_t(loaded[b][c]);
+          if (c < chunks) value.store(to + c * 16 * kChunk);
+        }
       }
+    }
+  }
+
+  static DEVICE void multiply(const Staged* staged, int rank, const Weights& weights,
+                              float (&sums)[kOctets][4]) {
+#pragma unroll
+    for (int i = 0; i < 2 * kChunks; ++i) {
+      const int c = i / 2, half = i % 2;
+      if (c * kChunk >= rank) break;
+      const Fragment left = staged[c][half][lane()];
+#pragma unroll
+      for (int n = 0; n < kOctets; ++n) {
+        const uint32_t* right = weights[n][c].words + 2 * half;
+        multiply_add<T>(sums[n], left.words, right[0], right[1]);
+      }
+    }
+  }
+
+  // Stores `old` plus eight sums as the granule of `row` that starts at `column`.
+  static DEVICE void store(T* row, int column, int width, const Pack<T, 8>& old,
+                           const float* sums) {
+    const int flip = lane() & 4;  // has eight lanes read different banks
+    const auto first = Pack<float, 4>::load(sums + flip);
+    const auto second = Pack<float, 4>::load(sums + (flip ^ 4));
+    const auto result = Pack<T, 8>::of(
+        [&](int i) { return old[i] + ((i & 4) == flip ? first[i % 4] : second[i % 4]); });
+    if (column >= 0 && column + 8 <= width) return result.store(row + column);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const Pack<T, 1> element{{uint16_t(result.words[i / 2] >> i % 2 * 16)}};
+      if (unsigned(column + i) < unsigned(width)) element.store(row + (column + i));
     }
   }
 
@@ -128,115 +180,141 @@ struct RaggedExpand : Kernel {
     const auto [slot, number] = piece_count.divide(device::block());
     const auto piece = pieces.find(args, number);
     const LoraSlice& slice = piece.slice;
-    const int first_column = piece.index * kColumns + warp() * kGroup;
-    const int columns = clamp(int(slice.width) - first_column, 0, int{kGroup});
-    const T* weights = weight_row<T>(slice, 0, first_column);
-    T* out = static_cast<T*>(slice.full.data) + first_column;
+    const int width = int(slice.width), run = kColumns - lead, first_column = piece.index * run;
+    // Column i of a fragment is the octet's i / 2 + i % 2 * 4, so adjacent lanes get adjacent sums.
+    const int weight_column =
+        first_column - lead + warp() * 8 * kOctets + fragment_row() / 2 + fragment_row() % 2 * 4;
+    const int own_row = unsigned(device::thread()) / kGranules;
+    const int own_place = unsigned(device::thread()) % kGranules * 8;
+    const int own_column = first_column + own_place;
+    const T* weights_at = weight_row<T>(slice, 0, weight_column);
+    T* out = static_cast<T*>(slice.full.data);
     Staged* staged = reinterpret_cast<Staged*>(&shared + 1);
-    WarpMemory& own = shared.warps[warp()];
     const auto query = tiler.prepare(slot, shared.rows);
-    pairing.second_awaits_inputs(query.address(), weights, out);
+    pairing.second_awaits_inputs(query.address(), weights_at, out);
 
     const Tile tile = tiler.find(query, shared.rows);
     if (tile.size == 0 || tile.adapter < 0) return pairing.second_awaits_first();
 
-    weights += tile.adapter * slice.adapter_stride;
-    const auto weights_of = [&](int column) { return nth_row(weights, column, slice.row_stride); };
     const auto out_row = [&](int row) { return nth_row(out, tile.row(row), slice.full.stride); };
-    // Columns past the width are not copied. What stands in for them reaches only their own sums.
-    const auto copy_panel = [&](int first_rank) {
-      copy_rows(own.weights, columns, slice.rank - first_rank,
-                [&](int column) { return weights_of(column) + first_rank; });
+    // Calls visit(a row of the step, where it starts, the thread's room for its old granule).
+    const auto each_granule = [&](int step, auto visit) {
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) {
+        const int row = i * kPassRows + own_row;
+        if (16 * step + row >= tile.size || own_place >= run) continue;
+        T* start = out_row(16 * step + row);
+        if (own_column - shift_of(start) < width)
+          visit(row, start, shared.old[unsigned(step) % kAhead][i][device::thread()]);
+      }
     };
-    copy_panel(0);
-    if (args.accumulate && columns > 0) copy_rows(own.old, tile.size, columns, out_row);
+    const auto request = [&](int step) {
+      if (args.accumulate) {
+        each_granule(step, [&](int, const T* start, Pack<T, 8>& old) {
+          copy_granule(&old, start + own_column, width - own_column);
+        });
+      }
+      cp_async_commit();
+    };
+
+    Weights weights;
+    weights_at += tile.adapter * slice.adapter_stride;
+    load_weights(slice, weights_at, weight_column, weights, shared);
+#pragma unroll 1
+    for (int step = 0; step < kAhead; ++step) request(step);
     pairing.second_awaits_first();
-    args.low_rank_type == Float::f32 ? stage<float>(slice, tile, staged, shared.scales)
-                                     : stage<T>(slice, tile, staged, shared.scales);
-    device::barrier();
-    if (columns == 0) return;
-
-    Sums sums = {};
-    const int shift = shift_of(weights_of(fragment_row()));  // alike in every eighth column
-#pragma unroll 1
-    for (int first = 0; first < slice.rank; first += kPanel) {
-      if (first > 0) copy_panel(first);
-      cp_async_wait<0>();
-      device::sync_warp();
-#pragma unroll 1
-      for (int c = 0; c < kPanel / kChunk && first + c * kChunk < slice.rank; ++c) {
-        multiply(staged + first / kChunk + c, tile.size, own, c, shift, sums);
-      }
-      device::sync_warp();
+    stage(slice, tile, staged, shared.scales);
+    if (!wide_weights) {
+      cp_async_wait<kAhead>();
+      shift_weights(slice.rank, shift_of(weights_at), weights, shared);
     }
 
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {  // the epilogue
-      if (16 * step >= tile.size) break;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int half = i / 4, n = i % 4, row = 8 * half + fragment_row();
-        const float back =
-            std::is_same_v<T, F16> ? inverse_scale(shared.scales[16 * step + row]) : 1;
-        const float* pair = sums[step][n] + 2 * half;
-        *reinterpret_cast<float2*>(&own.sums[row][8 * n + 2 * fragment_part()]) = {pair[0] * back,
-                                                                                   pair[1] * back};
-      }
-      device::sync_warp();
-      store_step(own, 16 * step, tile.size, lane() < columns, out_row);
-      device::sync_warp();
-    }
-  }
-
-  // Reads for eight rows before it stores any, since a store would hold up the reads behind it.
-  template <class RowAt>
-  DEVICE void store_step(const WarpMemory& own, int first_row, int rows, bool has_column,
-                         RowAt row_at) const {
+    // What stands in for rows past the tile, or columns past the width, reaches only their own
+    // sums.
 #pragma unroll 1
-    for (int first = first_row; first < min(first_row + 16, rows); first += 8) {
-      T* to[8];
-      float values[8];
+    for (int step = 0; 16 * step < tile.size; ++step) {
+      device::barrier();
+      float sums[kOctets][4] = {};
+      multiply(staged + step * chunks, slice.rank, weights, sums);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        to[i] = row_at(first + i);
-        const T* old = reinterpret_cast<const T*>(own.old[first + i]) + shift_of(to[i]) + lane();
-        values[i] = own.sums[first - first_row + i][lane()];
-        if (args.accumulate) values[i] += load_float(old);
-      }
+      for (int half = 0; half < 2; ++half) {
+        const int row = 8 * half + fragment_row(), in_tile = min(16 * step + row, tile.size - 1);
+        const float back = std::is_same_v<T, F16> ? inverse_scale(shared.scales[in_tile]) : 1;
+        float* to =
+            &shared.sums[row][shift_of(out_row(in_tile)) + warp() * 8 * kOctets + fragment_part()];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (has_column && first + i < rows) store_float(to[i] + lane(), values[i]);
+        for (int i = 0; i < 2 * kOctets; ++i) to[4 * i] = sums[i / 2][2 * half + i % 2] * back;
       }
+      cp_async_wait<kAhead - 1>();
+      device::barrier();
+      each_granule(step, [&](int row, T* start, const Pack<T, 8>& room) {  // the epilogue
+        Pack<T, 8> old{};
+        if (args.accumulate) old = room;
+        store(start, own_column - shift_of(start), width, old, &shared.sums[row][lead + own_place]);
+      });
+      request(step + kAhead);
     }
   }
 };
 
-inline void launch_ragged(const ExpandArgs& args, const SortedTiles& sorted, Pairing pairing,
-                          Context& context) {
-  with_half_type(args.type, [&](auto element) {
-    using Chosen = RaggedExpand<decltype(element)>;
-    const Pieces pieces(
-        args, [](const LoraSlice& slice) { return ceil_div(slice.width, Chosen::kColumns); });
-    const int chunks = int(ceil_div(top_rank(args), kChunk));
-    const auto shared_bytes = [&](int rows) {
-      return sizeof(typename Chosen::Shared) + rows / 16 * chunks * sizeof(Staged);
-    };
-    // Two blocks fit an H100's SM with up to this much.
-    const size_t room = min<size_t>(device::traits(context).shared_bytes, 112 * 1024);
-    const double wave = one_wave(args.rows) * Chosen::kResidentBlocks * sm_count(context);
-    int rows = 16;
-    while (rows < Chosen::kRows && shared_bytes(2 * rows) <= room &&
-           likely_tiles(args.rows, rows) * pieces.total() > wave) {
-      rows *= 2;
-    }
-    const bool wide_low_rank = all_slices(args, [&](const LoraSlice& slice) {
-      return slice.rank % 8 == 0 && wide_rows(args.low_rank_type, slice.low_rank);
-    });
-    const typename Chosen::Rows tiler(args.rows, sorted, rows);
-    device::launch(
-        Chosen{{}, args, pairing, tiler, pieces, Divisor(pieces.total()), chunks, wide_low_rank},
-        {tiler.slots() * pieces.total(), Chosen::kThreads, shared_bytes(rows)}, context);
+// A chunk more than a power of two holds that many ranks with their shift. kBatch is the low-rank
+// rows that a warp loads at once.
+struct Ragged64 {
+  static constexpr int kOctets = 4, kChunks = 2, kBatch = 8, kResidentBlocks = 3;
+};
+struct Ragged160 {
+  static constexpr int kOctets = 4, kChunks = 5, kBatch = 4, kResidentBlocks = 2;
+};
+struct Ragged288 {
+  static constexpr int kOctets = 4, kChunks = 9, kBatch = 4, kResidentBlocks = 1;
+};
+struct Ragged544 {
+  static constexpr int kOctets = 2, kChunks = 17, kBatch = 4, kResidentBlocks = 1;
+};
+
+inline void launch_ragged(const ExpandArgs& args, const SortedTiles& sorted, bool wide_output,
+                          Pairing pairing, Context& context) {
+  const bool wide_weights = all_slices(args, [&](const LoraSlice& slice) {
+    return aligned(16, size_of(args.type), slice.weights, slice.adapter_stride, slice.row_stride,
+                   slice.rank);
   });
+  const int chunks = int(ceil_div(top_rank(args), kChunk)), lead = wide_output ? 0 : 8;
+  const auto run = [&](auto config) {
+    with_half_type(args.type, [&](auto element) {
+      using Chosen = RaggedExpand<decltype(element), decltype(config)>;
+      const Pieces pieces(args, [&](const LoraSlice& slice) {
+        return ceil_div(slice.width + max(lead - 1, 0), Chosen::kColumns - lead);
+      });
+      const auto shared_bytes = [&](int rows) {
+        return sizeof(typename Chosen::Shared) + rows / 16 * chunks * sizeof(Staged);
+      };
+      const double wave = one_wave(args.rows) * Chosen::kResidentBlocks * sm_count(context);
+      int rows = 16;
+      while (rows < Chosen::kRows &&
+             shared_bytes(2 * rows) <= size_t(device::traits(context).shared_bytes) &&
+             likely_tiles(args.rows, rows) * pieces.total() > wave) {
+        rows *= 2;
+      }
+      const typename Chosen::Rows tiler(args.rows, sorted, rows);
+      device::launch(Chosen{{},
+                            args,
+                            pairing,
+                            tiler,
+                            pieces,
+                            Divisor(pieces.total()),
+                            chunks,
+                            lead,
+                            wide_weights},
+                     {tiler.slots() * pieces.total(), Chosen::kThreads, shared_bytes(rows)},
+                     context);
+    });
+  };
+  const int held = int(ceil_div(top_rank(args) + (wide_weights ? 0 : 7), kChunk));
+  if (held <= Ragged64::kChunks) return run(Ragged64{});
+  if (held <= Ragged160::kChunks) return run(Ragged160{});
+  if (held <= Ragged288::kChunks) return run(Ragged288{});
+  static_assert(kMaxRank + 7 <= Ragged544::kChunks * kChunk);
+  run(Ragged544{});
 }
 
 }  // namespace llm_kernels
