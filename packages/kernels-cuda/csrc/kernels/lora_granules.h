@@ -12,6 +12,11 @@ DEVICE int shift_of(const T* element) {
   return int(reinterpret_cast<uintptr_t>(element) % 16 / sizeof(T));
 }
 
+template <class T>
+DEVICE const T* granule_of(const T* element) {
+  return element - shift_of(element);
+}
+
 // Starts to copy the granule that holds `*from`. It reads no element from `from + count` on, and
 // gives zeros for those.
 template <class T>

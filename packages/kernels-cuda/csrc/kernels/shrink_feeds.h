@@ -196,7 +196,7 @@ struct ShiftedFeed : StagedFeed<Config> {
   template <class T>
   struct Shared {
     Pack<T, 8> stages[kStages][kRows + kRanks][kPacks + 4];  // two rows use different banks
-    uint8_t shifts[kRows + kRanks];
+    const T* starts[kRows + kRanks];
   };
 
   template <class T, class From, class Sums>
@@ -216,7 +216,7 @@ struct ShiftedFeed : StagedFeed<Config> {
       }
     };
     each_row([&](int row, const T* first, bool) {
-      if (own_column() == 0) shared.shifts[row] = shift_of(first);
+      if (own_column() == 0) shared.starts[row] = first;
     });
     device::barrier();
 
@@ -227,16 +227,33 @@ struct ShiftedFeed : StagedFeed<Config> {
     };
     int shifts[kOctets + kRanks / 8];
 #pragma unroll
-    for (int i = 0; i < kOctets + kRanks / 8; ++i) shifts[i] = shared.shifts[operand_row(i)];
+    for (int i = 0; i < kOctets + kRanks / 8; ++i)
+      shifts[i] = shift_of(shared.starts[operand_row(i)]);
 
+    const auto exists = [&](int row) {
+      return row < kRows ? row < extent.rows : row - kRows < extent.ranks;
+    };
+    // One thread a row copies the extra granule.
+    static_assert(kRows + kRanks <= kPassRows * kPacks);
+    const int extra_row = min(device::thread(), kRows + kRanks - 1);
+    const T* extra = granule_of(shared.starts[extra_row]) + kColumns;
     const auto request = [&](int stage, int column) {
-      each_row([&](int row, const T* first, bool exists) {
-        Pack<T, 8>* to = &shared.stages[stage][row][own_column() / 8];
-        const int count = exists ? extent.columns - column - own_column() : kNoElements;
-        copy_granule(to, first + column, count);
-        if (own_column() == 0)
-          copy_granule(to + kPacks, first + column + kColumns, count - kColumns);
-      });
+      auto& to = shared.stages[stage];
+      if (column + kColumns + 8 <= extent.columns) {  // whole granules take far fewer instructions
+        each_row([&](int row, const T* first, bool present) {
+          cp_async(&to[row][own_column() / 8], granule_of(first) + column, present);
+        });
+        if (device::thread() == extra_row)
+          cp_async(&to[extra_row][kPacks], extra + column, exists(extra_row));
+        return;
+      }
+#pragma unroll 2
+      for (unsigned i = device::thread(); i < (kRows + kRanks) * (kPacks + 1);
+           i += kPassRows * kPacks) {
+        const int row = i / (kPacks + 1), granule = i % (kPacks + 1), first = column + 8 * granule;
+        copy_granule(&to[row][granule], shared.starts[row] + first,
+                     exists(row) ? extent.columns - first : kNoElements);
+      }
     };
     run_ring<kStages, kColumns>(extent.columns, request, [&](int stage) {
       const auto operand = [&](int i) {
