@@ -249,6 +249,9 @@ struct ShiftedRank16 {
 struct ShiftedRank32 {
   static constexpr int kRanks = 32, kBands = 2, kTurns = 4, kStages = 4, kResidentBlocks = 2;
 };
+struct ShiftedRank64 {
+  static constexpr int kRanks = 64, kBands = 1, kTurns = 4, kStages = 3, kResidentBlocks = 2;
+};
 
 // On an H200 the portable kernel takes 1.2 to 3.2 us up to here, and a tile 2.0 to 3.5.
 constexpr int kUntiledOutputsPerSm = 8;
@@ -270,7 +273,10 @@ void launch_tiles(const ShrinkArgs& args, const SortedTiles& sorted, Pairing pai
   const int64_t ranks = job.ranks.total();
   if (!wide_operands(args)) {
     if (ranks <= 16) return Plan<ShiftedFeed<ShiftedRank16>>(job).launch();
-    return Plan<ShiftedFeed<ShiftedRank32>>(job).launch();
+    const Plan<ShiftedFeed<ShiftedRank32>> narrow(job);
+    const Plan<ShiftedFeed<ShiftedRank64>> wide(job);
+    const bool light = ranks <= 32 || narrow.unsplit_load() <= 0.28;
+    return light || std::isinf(wide.unsplit_load()) ? narrow.launch() : wide.launch();
   }
   const Plan<DirectFeed> direct(job);
   if (direct.unsplit_load() <= (ranks <= 16 ? 0.55 : 0.21)) return direct.launch();
