@@ -106,6 +106,14 @@ def test_partial_rotation(rig, dtype, neox):
         rotate_random(rig, dtype, neox, head_size=head_size, rotated=rotated, offset=offset)
 
 
+@each_float
+@each_pairing
+def test_many_heads_that_are_not_aligned(rig, dtype, neox):
+    for head_size, rotated in [(24, 24), (20, 20), (10, 10), (11, 10)]:
+        for heads in [(8, 4), (9, 17), (7, None)]:
+            rotate_random(rig, dtype, neox, (2, 3), heads, head_size, rotated)
+
+
 @each_pairing
 @sweep("counts", ladder(130), large_above=9)
 def test_head_counts(rig, neox, counts):
@@ -199,6 +207,7 @@ def test_views_of_one_parent(rig, dtype, neox, view):
         ([24, 20, 20], True, [0, 1, 2] * 20 + [0] * 4),  # Qwen3-VL
         ([11, 11, 10], True, [0, 1, 2] * 10 + [0, 1]),  # Qwen3.5
         ([3, 0, 2], False, [0, 0, 0, 2, 2]),
+        ([1, 2, 3], False, [0, 1, 1, 2, 2, 2]),
         ([5, 9, 2], False, [0] * 5 + [1] * 9 + [2] * 2),
         ([4, 1, 2], True, [0, 1, 2, 0, 0, 2, 0]),
         ([100, 190, 10], False, [0] * 100 + [1] * 190 + [2] * 10),
@@ -206,8 +215,9 @@ def test_views_of_one_parent(rig, dtype, neox, view):
     ids=lambda value: "" if isinstance(value, list) and len(value) > 3 else str(value),
 )
 def test_mrope(rig, dtype, neox, section, interleaved, axes):
-    size, options = 2 * len(axes) + 16, {"offset": 8, "inverse": neox}
-    for tokens in [(9,), (2, 3)]:
+    size = 2 * len(axes) + 16
+    for tokens, offset in [((9,), 8), ((2, 3), 8), ((9,), 1)]:
+        options = {"offset": offset, "inverse": neox}
         positions = rig.integers(0, CACHE_ROWS, 3, *tokens, dtype=rig.random.choice(INDEX_TYPES))
         positions = positions.clone()
         positions.view(3, -1)[[0, 1, 2], [0, 2, 4]] = rig.tensor(
