@@ -19,16 +19,19 @@ DEVICE int32_t index_of(uint64_t key) { return int32_t(~uint32_t(key)); }
 // m + kLanes and so on; the order 0 marks an index that cannot be chosen.
 template <int kLanes, int kEach>
 struct Selection {
-  static constexpr bool kWholeWarp = kLanes == device::kWarp;
+  static constexpr bool kWholeWarp = kLanes == device::kWarp, kBlock = Group<kLanes>::kBlock;
+  static constexpr int kListed = kWholeWarp || kBlock ? device::kWarp : 1;
   using Orders = uint32_t[kEach];
 
-  alignas(kWholeWarp ? 16 : 8) uint64_t shortlist[kWholeWarp ? kLanes : 1];
-  uint32_t all_orders[kWholeWarp ? kLanes * kEach : 1];
+  alignas(kListed > 1 ? 16 : 8) uint64_t shortlist[kListed];
+  // A block keeps only each member's best here, and then a count for each warp.
+  uint32_t all_orders[kWholeWarp ? kLanes * kEach : kBlock ? kLanes + kLanes / device::kWarp : 1];
   uint16_t chosen[kLanes * kEach];  // the result, best first
 
   DEVICE void select(Group<kLanes>& group, Orders& orders, int k) {
     bool done = false;
     if constexpr (kWholeWarp) done = 2 * k <= kLanes && by_shortlist(orders, k);
+    if constexpr (kBlock) done = 2 * k <= device::kWarp && by_block_shortlist(group, orders, k);
     if (!done) by_rounds(group, orders, k);
     group.sync();
   }
@@ -37,17 +40,13 @@ struct Selection {
   // At least k orders reach the k-th largest of the lanes' maxima, and seldom many more. Those go
   // on a shortlist, where each lane ranks one. Fails if ties make them more than the lanes.
   DEVICE bool by_shortlist(const Orders& orders, int k) {
-    uint32_t best = 0, bar = 0, passing = 0;
+    uint32_t best = 0, passing = 0;
     shortlist[lane()] = 0;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) best = max(best, all_orders[i * kLanes + lane()] = orders[i]);
-#pragma unroll 2
-    for (int round = 0; round < k; ++round) {
-      bar = device::warp_max(best);
-      if (best == bar) best = 0;
-    }
+    const uint32_t bar = kth_largest(best, k);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) passing |= orders[i] >= max(bar, 1u) ? 1u << i : 0;
+    for (int i = 0; i < kEach; ++i) passing |= orders[i] >= bar ? 1u << i : 0;
     device::sync_warp();
 
     int count = 0;
@@ -62,7 +61,58 @@ struct Selection {
       offering = device::ballot(passing != 0);
     }
     device::sync_warp();
+    rank_shortlist(count, k);
+    return true;
+  }
 
+  // The same for a block, where a lane's maximum is over that lane of every warp.
+  DEVICE bool by_block_shortlist(Group<kLanes>& group, const Orders& orders, int k) {
+    uint32_t best = 0;
+#pragma unroll
+    for (const uint32_t order : orders) best = max(best, order);
+    all_orders[group.member()] = best;
+    if (warp() == 0) shortlist[lane()] = 0;
+    group.sync();
+#pragma unroll
+    for (int first = 0; first < kLanes; first += device::kWarp)
+      best = max(best, all_orders[first + lane()]);
+    const uint32_t bar = kth_largest(best, k);
+
+    int32_t passing = 0;
+#pragma unroll
+    for (const uint32_t order : orders) passing += order >= bar;
+    const int32_t through = warp_scan(passing);
+    uint32_t* counts = all_orders + kLanes;
+    if (lane() == device::kWarp - 1) counts[warp()] = through;
+    group.sync();
+    int place = through - passing, count = 0;
+#pragma unroll
+    for (int other = 0; other < kLanes / device::kWarp; ++other) {
+      if (other < warp()) place += counts[other];
+      count += counts[other];
+    }
+    if (count > device::kWarp) return false;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (orders[i] >= bar) shortlist[place++] = key_of(orders[i], i * kLanes + group.member());
+    }
+    group.sync();
+    if (warp() == 0) rank_shortlist(count, k);
+    return true;
+  }
+
+  // Of the lanes' distinct orders, or the lowest that can be chosen if they are fewer than k.
+  static DEVICE uint32_t kth_largest(uint32_t own, int k) {
+    uint32_t bar = 0;
+#pragma unroll 2
+    for (int round = 0; round < k; ++round) {
+      bar = device::warp_max(own);
+      if (own == bar) own = 0;
+    }
+    return max(bar, 1u);
+  }
+
+  DEVICE void rank_shortlist(int count, int k) {
     const uint64_t own = shortlist[lane()];
     int rank = 0;
 #pragma unroll 1
@@ -71,7 +121,6 @@ struct Selection {
       for (int i = 0; i < kRun; ++i) rank += shortlist[first + i] > own;
     }
     if (rank < k) chosen[rank] = uint16_t(index_of(own));
-    return true;
   }
 
   DEVICE void by_rounds(Group<kLanes>& group, Orders& orders, int k) {
