@@ -12,7 +12,8 @@ UNDERFLOW = torch.finfo(torch.float32).tiny
 
 # One count for each likely kernel: part of a warp, a warp, several per lane, a whole block.
 each_expert_count = pytest.mark.parametrize(
-    "experts", [8, 60, 128, 384, *(pytest.param(n, marks=pytest.mark.large) for n in (1030, 4096))]
+    "experts",
+    [8, 60, 128, 384, *(pytest.param(n, marks=pytest.mark.large) for n in (600, 1030, 4096))],
 )
 
 

@@ -47,6 +47,14 @@ def test_expert_counts(rig, dtype, counts):
         route_random(rig, 5, experts, min(experts, rig.random.choice((1, 2, 6, 8))), dtype)
 
 
+@pytest.mark.large
+@each_float
+def test_long_rows_at_each_way_to_choose(rig, dtype):
+    for experts in (513, 768, 769, 1025, 2049):
+        for k in (8, 16, 17, 33, 129):
+            route_random(rig, 5, experts, k, dtype)
+
+
 @each_expert_count
 def test_k_up_to_the_expert_count(rig, experts):
     for k in {*ladder(min(experts, 130)), experts // 2, experts - 1, experts}:

@@ -6,25 +6,31 @@
 
 namespace llm_kernels {
 
-constexpr int kRowBlock = 256;  // threads for a row that is too long for a warp
+constexpr int kRouterThreads = 128;  // unless a row wants more
 
-// Threads that share a row: at most a warp, unless the whole block is asked for.
-constexpr int lanes_for(int wanted, int warp) {
-  return wanted == kRowBlock ? wanted : min(wanted, warp);
+// Threads that share a row: at most a warp, unless a whole block is asked for, or a lane would have
+// more experts than the bits with which its shortlist marks them.
+constexpr int lanes_for(int capacity, int wanted, int warp) {
+  return wanted > kAnyWarp ? wanted : capacity > 32 * warp ? kRouterThreads : min(wanted, warp);
 }
+
+// Rows longer than this are rare, so one kernel serves all types of logits and looks the type up as
+// it runs. AnyFloat is a byte of them.
+constexpr int kMaxTypedExperts = 512;
+enum class AnyFloat : uint8_t {};
 
 // A group of threads holds a row of up to kCapacity experts in registers, expert e on member
 // e % kLanes. Member j writes slot j.
 template <class T, int kCapacity, int kWantedLanes>
 class Router {
  public:
-  static constexpr int kLanes = lanes_for(kWantedLanes, device::kWarp);
+  static constexpr int kLanes = lanes_for(kCapacity, kWantedLanes, device::kWarp);
   static constexpr int kEach = kCapacity / kLanes;
 
-  static constexpr int kExperts = kCapacity, kThreads = max(kWantedLanes, 128);
+  static constexpr int kExperts = kCapacity, kThreads = max(kWantedLanes, kRouterThreads);
 
   static int rows_per_block(const Context& context) {
-    return kThreads / lanes_for(kWantedLanes, device::traits(context).warp);
+    return kThreads / lanes_for(kCapacity, kWantedLanes, device::traits(context).warp);
   }
 
   struct Row {
@@ -41,7 +47,7 @@ class Router {
         group_(shared),
         token_(min(place, args.tokens - 1)),
         slots_(place == token_ ? args.k : 0),
-        logits_(row_of<T>(args.logits, token_) + group_.member()),
+        logits_(address_of(group_.member())),
         own_(outputs(group_.member())) {}
 
   DEVICE void await() {
@@ -53,7 +59,9 @@ class Router {
 
   DEVICE void choose(Row& row) {
     float values[kEach], biases[kEach] = {};
-    each([&](int i, int) { values[i] = holds(i) ? load_float(logits_ + i * kLanes) : -INFINITY; });
+    typed(logits_, [&](auto* from) {
+      each([&](int i, int) { values[i] = holds(i) ? load_float(from + i * kLanes) : -INFINITY; });
+    });
     if (args_.bias.data) load(args_.bias, biases);
     if (args_.soft_cap != 0 || args_.logit_bias.data) adjust(values);
     uint32_t orders[kEach];
@@ -118,9 +126,38 @@ class Router {
   }
 
  private:
+  static constexpr bool kAnyType = std::is_same_v<T, AnyFloat>;
   static constexpr int kFewSlots = 8;  // whose sum takes only as many lanes
 
-  DEVICE bool holds(int i) const { return i * kLanes < args_.experts - group_.member(); }
+  DEVICE const T* address_of(int expert) const {
+    if constexpr (kAnyType) {
+      const int bytes = args_.type == Float::f32 ? 4 : 2;
+      return row_of<T>(args_.logits, token_ * bytes) + expert * bytes;
+    } else {
+      return row_of<T>(args_.logits, token_) + expert;
+    }
+  }
+
+  // Calls visit() with `logit` as a pointer to its own type.
+  template <class Visit>
+  DEVICE void typed(const T* logit, Visit visit) const {
+    if constexpr (!kAnyType) {
+      visit(logit);
+    } else if (args_.type == Float::f32) {
+      visit(reinterpret_cast<const float*>(logit));
+    } else if (args_.type == Float::f16) {
+      visit(reinterpret_cast<const F16*>(logit));
+    } else {
+      visit(reinterpret_cast<const Bf16*>(logit));
+    }
+  }
+
+  DEVICE bool holds(int i) const {
+    if constexpr (kAnyType) {
+      if ((i + 1) * kLanes <= kMaxTypedExperts) return true;
+    }
+    return i * kLanes < args_.experts - group_.member();
+  }
 
   template <class Visit>
   DEVICE void each(Visit visit) const {
@@ -163,7 +200,8 @@ class Router {
 
   // One expert's logit, read again. A NaN counts as -inf.
   DEVICE float logit_of(int expert) const {
-    float logit = load_float(row_of<T>(args_.logits, token_) + expert);
+    float logit;
+    typed(address_of(expert), [&](auto* from) { logit = load_float(from); });
     if (args_.soft_cap != 0) logit = capped(logit);
     if (const auto [data, stride] = args_.logit_bias; data) logit += data[expert * stride];
     return device::fmax(logit, -INFINITY);
@@ -229,18 +267,26 @@ class Router {
 // few experts are fastest at four a thread, and from 33 on with a warp and its shortlist.
 template <class Visit>
 void with_router(const TopkArgs& args, Visit&& visit) {
-  with_type(args.type, [&](auto element) {
-    const auto fits = [&](auto capacity, auto lanes) {
-      if (args.experts <= capacity)
-        visit(static_cast<Router<decltype(element), capacity, lanes>*>(nullptr));
-      return args.experts <= capacity;
-    };
-    const Int<kAnyWarp> warp;
-    fits(Int<8>{}, Int<2>{}) || fits(Int<32>{}, Int<8>{}) || fits(Int<64>{}, warp) ||
-        fits(Int<128>{}, warp) || fits(Int<256>{}, warp) || fits(Int<384>{}, warp) ||
-        fits(Int<512>{}, warp) || fits(Int<1024>{}, Int<kRowBlock>{}) ||
-        fits(Int<kMaxExperts>{}, Int<kRowBlock>{});
-  });
+  const auto fits = [&](auto element, auto capacity, auto lanes) {
+    if (args.experts <= capacity)
+      visit(static_cast<Router<decltype(element), capacity, lanes>*>(nullptr));
+    return args.experts <= capacity;
+  };
+  const Int<kAnyWarp> warp;
+  if (args.experts <= kMaxTypedExperts) {
+    return with_type(args.type, [&](auto type) {
+      fits(type, Int<8>{}, Int<2>{}) || fits(type, Int<32>{}, Int<8>{}) ||
+          fits(type, Int<64>{}, warp) || fits(type, Int<128>{}, warp) ||
+          fits(type, Int<256>{}, warp) || fits(type, Int<384>{}, warp) ||
+          fits(type, Int<kMaxTypedExperts>{}, warp);
+    });
+  }
+  // These add up the chosen weights in the same order, as long as each slot has its own thread.
+  const AnyFloat any{};
+  (args.k <= 32 && fits(any, Int<768>{}, warp)) ||
+      (args.k <= 128 &&
+       (fits(any, Int<1024>{}, Int<128>{}) || fits(any, Int<2048>{}, Int<128>{}))) ||
+      fits(any, Int<kMaxExperts>{}, Int<256>{});
 }
 
 }  // namespace llm_kernels
