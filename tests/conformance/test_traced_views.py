@@ -42,6 +42,12 @@ def into_the_clone_of_a_plane(x):
     return stacked + key
 
 
+def into_the_copy_of_later_rows(x):
+    doubled = x.repeat(2, 1) * 2
+    rotate(key := torch.empty_like(x).copy_(doubled[len(x) :]), None)
+    return doubled[: len(x)] + key
+
+
 def into_another_dtype(x):
     codes = x.new_zeros(2, *x.shape, dtype=torch.uint8)
     K.scaled_fp8_quant(x, out=codes.view(torch.float8_e4m3fn)[1])
@@ -66,6 +72,7 @@ def column_major_scales(x):
 
 WRITERS = into_a_plane, into_the_later_rows, unbound_query_and_key, into_another_dtype
 WRITERS += into_the_clone_of_a_plane, into_columns_of_the_input, two_shrinks, column_major_scales
+WRITERS += (into_the_copy_of_later_rows,)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

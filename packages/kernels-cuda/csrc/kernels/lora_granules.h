@@ -18,14 +18,14 @@ DEVICE const T* granule_of(const T* element) {
 }
 
 // Starts to copy the granule that holds `*from`. It reads no element from `from + count` on, and
-// gives zeros for those.
+// gives zeros for those. cp.async could copy part of a granule, but memcheck counts all 16 bytes.
 template <class T>
 DEVICE void copy_granule(Pack<T, 8>* to, const T* from, int count) {
-  const int shift = shift_of(from);
-  const uint32_t address = __cvta_generic_to_shared(to);
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address),
-               "l"(__cvta_generic_to_global(from - shift)), "r"(2 * clamp(count + shift, 0, 8))
-               : "memory");
+  const T* granule = granule_of(from);
+  const int elements = clamp(count + shift_of(from), 0, 8);
+  if (elements % 8 == 0) return cp_async(to, granule, elements == 8);
+  *to = Pack<T, 8>::join(
+      [&](int i) { return Pack<T, 1>::load_or_zeros(granule + i, i < 7 && i < elements); });
 }
 
 constexpr int kNoElements = -8;  // a count at which nothing is read

@@ -43,7 +43,7 @@ struct RaggedExpand : Kernel {
   bool wide_weights;
 
   // Loads the granules that hold the weights of `column` and of every eighth after it, which share
-  // their shift. A tail comes through shared memory, since only a copy can stop within a granule.
+  // their shift. A tail, which ends within a granule, comes through shared memory.
   DEVICE void load_weights(const LoraSlice& slice, const T* row, int column, Weights& weights,
                            Shared& shared) const {
     const int shift = shift_of(row), tail = (slice.rank + shift) / 8;

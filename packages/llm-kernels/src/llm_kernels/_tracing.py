@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.fx import Node
 
 from kernels_common import Op
 from kernels_common._tolerance import bits
@@ -27,7 +28,7 @@ def define_traced(op: Op, name: str, run: Callable[..., None], eager: Callable[.
         if not is_fake(args[0]):
             return eager(*args)
         refuse_tangents(op, args)
-        _lower_offsets()
+        _keep_copies()
         stand_ins = list(args)
         for i, parameter in enumerate(op.parameters):
             if parameter.written and args[i] is not None and not _survives(args[i]):
@@ -47,15 +48,26 @@ def define_traced(op: Op, name: str, run: Callable[..., None], eager: Callable[.
 
 
 @cache
-def _lower_offsets() -> None:
-    """Inductor has no rule for a dynamic offset, and takes it for 0. It can meet one that no trace
-    shows, when it removes the clone() in `op(tensor[1].clone())`."""
-    from sympy import sympify  # type: ignore[import-untyped]
-    from torch._inductor.lowering import V, fallbacks, lowerings  # type: ignore[attr-defined]
+def _keep_copies() -> None:
+    """Inductor drops a copy that has its source's strides, as in `op(tensor[1].clone())`, and then
+    loses the source's offset. No trace shows that view, so the copy has to stay."""
+    from torch._inductor.fx_passes import post_grad
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    target = torch.ops.aten.sym_storage_offset.default
-    if target not in lowerings or target in fallbacks:
-        lowerings[target] = lambda tensor: sympify(V.graph.current_node.meta["val"])
+    same_meta = getattr(post_grad, "same_meta", None)
+
+    def is_ours(user: Node) -> bool:
+        return bool(user.args) and getattr(user.args[0], "namespace", None) == "llm_kernels"
+
+    def may_drop(copy: Node, source: Node) -> bool:
+        if not (same_meta and same_meta(copy, source)):
+            return False
+        if not any(map(is_ours, copy.users)):
+            return True
+        offsets = [node.meta["val"].storage_offset() for node in (copy, source)]
+        return statically_known_true(offsets[0] == offsets[1])
+
+    post_grad.same_meta = may_drop  # type: ignore[assignment]
 
 
 def _base_of(view: Tensor) -> Any:
