@@ -1,21 +1,18 @@
 """The registered ops as every wrapper calls them, by name: all arguments given, by position."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C import _increment_version
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch import Tensor
 
 from kernels_common import ALL_OPS, Op
 
 from . import _dispatch, _settings
 from ._gradients import guard_backward, mark_written, refuse_tangents
 from ._graphs import is_capturing
-from ._schema import define_twin, device_of, positions_of
+from ._schema import define_twin, device_of
+from ._source import define
 from ._tracing import define_traced
 from ._types import refuse_wrong_types
 
@@ -25,42 +22,66 @@ _HINTS: dict[str, Any] = {"Tensor": Tensor, "Tensor?": Tensor | None, "Tensor[]"
 _HINTS |= {"int": int, "float": float, "bool": bool}
 
 
+_CALL = """
+if (is_dynamo_compiling() or compiler._is_compiling_flag) and traces:
+    traced({args})
+    return
+if forward_ad._current_level >= 0:
+    refuse_tangents(op, ({args},))
+try:
+    dispatch({args})
+except RuntimeError:
+    explain({args})
+    raise
+{marks}
+if is_grad_enabled() and ({any_requires_grad}):
+    guard_backward(op, ({args},))
+"""
+_MARK = """
+if {0} is not None and not {0}.is_inference():
+    mark_written({0}) if {0}.requires_grad else increment_version(({0},))
+"""
+_REQUIRES_GRAD = {
+    "Tensor": "{0}.requires_grad",
+    "Tensor?": "{0} is not None and {0}.requires_grad",
+    "Tensor[]": "any_requires_grad(*{0})",
+}
+_HELPERS = dict(
+    any_requires_grad=torch._C._any_requires_grad,
+    compiler=torch.compiler,
+    forward_ad=torch.autograd.forward_ad,
+    guard_backward=guard_backward,
+    increment_version=torch._C._increment_version,
+    is_dynamo_compiling=torch.compiler.is_dynamo_compiling,
+    is_grad_enabled=torch.is_grad_enabled,
+    mark_written=mark_written,
+    refuse_tangents=refuse_tangents,
+)
+
+
 def _bind(op: Op, overload: Any) -> Function:
     """Adds to `overload`, which is the op's or a twin's, what autograd and tracing need."""
-    # Calling an overload only forwards to this, so `call` takes the place of that Python frame.
-    dispatch = overload.op
-    written = [i for i, parameter in enumerate(op.parameters) if parameter.written]
-    singles, lists = positions_of(op, "Tensor", "Tensor?"), positions_of(op, "Tensor[]")
 
-    def call(*args: Any, traces: bool = True) -> None:
-        if is_compiling() and traces:
-            traced(*args)
-            return None
-        if forward_ad._current_level >= 0:
-            refuse_tangents(op, args)
-        try:
-            dispatch(*args)
-        except RuntimeError:
-            typed = zip(op.parameters, args, strict=False)
-            refuse_wrong_types(op.public_name, ((p.name, _HINTS[p.kind], v) for p, v in typed))
-            raise
-        for i in written:
-            tensor = args[i]
-            if tensor is not None and not tensor.is_inference():
-                mark_written(tensor) if tensor.requires_grad else _increment_version((tensor,))
-        if is_grad_enabled():
-            for i in singles:
-                tensor = args[i]
-                if tensor is not None and tensor.requires_grad:
-                    return guard_backward(op, args)
-            for i in lists:
-                for tensor in args[i]:
-                    if tensor.requires_grad:
-                        return guard_backward(op, args)
-        return None
+    def explain(*args: Any) -> None:
+        typed = zip(op.parameters, args, strict=True)
+        refuse_wrong_types(op.public_name, ((p.name, _HINTS[p.kind], v) for p, v in typed))
 
-    traced = define_traced(op, overload._opname, overload, partial(call, traces=False))
-    call.__name__ = op.name
+    def eager(*args: Any) -> None:
+        call(*args, False)
+
+    named = {f"{p.name}_": p for p in op.parameters}  # apart from the body's own names
+    args = ", ".join(named)
+    body = _CALL.format(
+        args=args,
+        marks="".join(_MARK.format(name) for name, p in named.items() if p.written),
+        any_requires_grad=" or ".join(
+            _REQUIRES_GRAD[p.kind].format(name) for name, p in named.items() if "Tensor" in p.kind
+        ),
+    )
+    traced = define_traced(op, overload._opname, overload, eager)
+    # Calling an overload only forwards to its `op`, so `call` takes the place of that Python frame.
+    own = dict(op=op, dispatch=overload.op, traced=traced, explain=explain)
+    call = define(op.name, f"{args}, traces=True", body, **own, **_HELPERS)
     return call
 
 

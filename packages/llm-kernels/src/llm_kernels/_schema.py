@@ -34,7 +34,3 @@ def device_of(args: Iterable[Any]) -> torch.device:
     """The device that torch dispatches a call to, where any other wins over the CPU."""
     devices = (tensor.device for tensor in tensors_in(args))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-
-
-def positions_of(op: Op, *kinds: str) -> tuple[int, ...]:
-    return tuple(i for i, parameter in enumerate(op.parameters) if parameter.kind in kinds)

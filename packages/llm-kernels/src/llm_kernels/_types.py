@@ -1,8 +1,7 @@
 """Names an argument of the wrong Python type, once a call has failed: a good call pays nothing."""
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
-from functools import wraps
+from functools import update_wrapper
 from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
@@ -10,6 +9,8 @@ from typing import Any, Union, get_args, get_origin
 from torch import SymFloat, SymInt, Tensor
 
 from kernels_common._checks import refuse
+
+from ._source import define
 
 # For each annotation: its name in a message, and what torch takes for it.
 _SIMPLE: dict[Any, tuple[str, tuple[type, ...]]] = {
@@ -47,20 +48,31 @@ def refuse_wrong_types(op: str, arguments: Iterable[tuple[str, Any, object]]) ->
                 raise error from None  # the first error speaks of torch's internals
 
 
+_WRAPPER = """
+try:
+    return _function({passed})
+except (AttributeError, RuntimeError, TypeError, ValueError):
+    _explain({given},)
+    raise
+"""
+
+
 def exported(function: Callable[..., Any]) -> Callable[..., Any]:
     """A public function as llm_kernels gives it."""
+    code, hints = function.__code__, function.__annotations__
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    positional, keywords = names[: code.co_argcount], names[code.co_argcount :]
 
-    @wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except (AttributeError, RuntimeError, TypeError, ValueError):
-            signature, hints = inspect.signature(function), function.__annotations__
-            given = dict(zip(signature.parameters, args, strict=False)) | kwargs
-            refuse_wrong_types(function.__name__, ((n, hints.get(n), v) for n, v in given.items()))
-            raise
+    def explain(*values: Any) -> None:
+        refuse_wrong_types(
+            function.__name__, zip(names, map(hints.get, names), values, strict=True)
+        )
 
-    # torch.compile counts its recompilations by code object.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
+    parameters = ", ".join((*positional, "*", *keywords) if keywords else positional)
+    passed = ", ".join((*positional, *(f"{name}={name}" for name in keywords)))
+    body = _WRAPPER.format(passed=passed, given=", ".join(names))
+    wrapper = define(function.__name__, parameters, body, _function=function, _explain=explain)
+    wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    update_wrapper(wrapper, function)
     wrapper.__module__ = "llm_kernels"
     return wrapper
