@@ -4,7 +4,6 @@ import pytest
 import torch
 import triton.language as tl
 from ascend_host import driver, record
-from conformance.compare import assert_agree
 from conformance.rig import Rig
 from conformance.samples import each_sample, sample
 from triton.runtime.interpreter import interpreter_builder
@@ -30,8 +29,8 @@ def test_an_access_out_of_bounds_fails(monkeypatch, sizes, first):
 @each_sample
 def test_with_the_cores_of_a_real_chip(device, name):
     rig = Rig(device, seed=name)
-    call = sample(rig, name.replace("_many", ""), 70)
-    assert_agree(call(call.tensors(device)), rig.reference(call))
+    call = sample(rig, name, 70)
+    call.assert_agree(call(call.tensors(device)), rig.reference(call))
 
 
 @pytest.mark.parametrize("lengths", [[1280], [1, 1215, 0, 33], [32] * 40])

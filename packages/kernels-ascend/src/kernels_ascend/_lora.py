@@ -70,9 +70,13 @@ def _bgmv(
 
 @piece
 def _fp16_units(amax: tl.tensor) -> tl.tensor:
-    """1 for a row whose amax is a normal fp16 number, else a power of two in which it is one."""
+    """1 for a row whose amax is a normal fp16 number, else a power of two in which it is one.
+
+    A row with an infinity gets the largest unit, so that none of its finite values overflows.
+    """
     power = (amax.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    outside = (amax < 2.0**-14) | ((amax > 65504.0) & (amax < float("inf")))
+    power = tl.where(amax < float("inf"), power, 2.0**127)
+    outside = (amax < 2.0**-14) | (amax > 65504.0)
     return tl.where(outside, larger(power * 2.0**-14, 2.0**-126), 1.0)
 
 
