@@ -73,7 +73,7 @@ void Call::adopt(Tensor& tensor, const char* name, uint64_t handle, bool require
   tensor.required_ = required;
   tensor.written_ = written;
   tensor.next_ = nullptr;
-  tensor.may_be_ = nullptr;
+  tensor.may_be_ = tensor.may_begin_ = nullptr;
   tensor.read(reinterpret_cast<AtenTensorHandle>(handle));
   *last_link_ = &tensor;
   last_link_ = &tensor.next_;
@@ -135,7 +135,8 @@ void Call::check_overlaps() {
     for (const Tensor* other = first_; other; other = other->next_) {
       if (other == output || !other->touched_) continue;
       if (other == output->may_be_ && output->footprint_ == other->footprint_) continue;
-      if (may_overlap(output->footprint_, other->footprint_)) {
+      if (may_overlap(output->footprint_, other->footprint_) && !output->begins(*other) &&
+          !other->begins(*output)) {
         output->refuse({"not overlap ", other->name()}, {"tensors that may share memory"});
       }
     }

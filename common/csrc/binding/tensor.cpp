@@ -83,6 +83,12 @@ void Tensor::fill(double value) const {
   }
 }
 
+bool Tensor::begins(const Tensor& wider) const {
+  bool same = may_begin_ == &wider && data_ == wider.data_ && size(-1) <= wider.size(-1);
+  for (int64_t d = 0; same && d < dim_; ++d) same = size(d) == 1 || stride(d) == wider.stride(d);
+  return same;
+}
+
 Piece Tensor::device_name() const {
   const char* type = device_type_ == aoti_torch_device_type_cpu()    ? "cpu"
                      : device_type_ == aoti_torch_device_type_cuda() ? "cuda"

@@ -22,6 +22,7 @@ class Tensor {
   int64_t numel() const { return numel_; }
   bool empty() const { return numel_ == 0; }
   Dtype dtype() const { return dtype_; }
+  int64_t item_size() const { return item_size_; }
   Numbers shape() const { return {sizes_, dim_}; }
   Numbers strides() const { return {strides_, dim_}; }
   Piece name() const { return {Piece::kItem, name_, list_index_}; }
@@ -35,6 +36,9 @@ class Tensor {
 
   // Says that this output may be `input`, element for element.
   void may_be(const Tensor& input) { may_be_ = &input; }
+
+  // Says that this output may be the first columns of another, which is written before it.
+  void may_begin(const Tensor& wider) { may_begin_ = &wider; }
 
   // Says that the op touches only these columns, so that the others may overlap anything.
   void use_columns(int64_t first, int64_t count) {
@@ -77,6 +81,7 @@ class Tensor {
   void read(AtenTensorOpaque* handle) noexcept;
   void release() noexcept;
   bool read_footprint();  // false if the op touches none of it
+  bool begins(const Tensor& wider) const;
   Piece device_name() const;
   [[noreturn, gnu::cold]] void refuse(Text expectation, Text got) const;
 
@@ -97,7 +102,7 @@ class Tensor {
   Dtype dtype_;
 
   int64_t first_column_, columns_;  // the latter is -1 for all
-  const Tensor* may_be_;
+  const Tensor *may_be_, *may_begin_;
   Footprint footprint_;
   bool touched_;
 };

@@ -64,9 +64,12 @@ void launch(const Fp8PerGroupArgs& args, Context& context);
 #ifdef LLM_KERNELS_BINDING
 namespace llm_kernels::binding {
 
+inline Fp8 format_of(const Tensor& codes) {
+  return codes.dtype() == float8_e4m3fn ? Fp8::e4m3fn : Fp8::e4m3fnuz;
+}
+
 inline Fp8Tensors fp8_tensors(const Tensor& out, const Tensor& input) {
-  const Fp8 format = out.dtype() == float8_e4m3fn ? Fp8::e4m3fn : Fp8::e4m3fnuz;
-  return {out.matrix(), input.matrix(), out.size(0), out.size(1), input.float_type(), format};
+  return {out.matrix(), input.matrix(), out.size(0), out.size(1), input.float_type(), format_of(out)};
 }
 
 template <class PerToken>

@@ -54,7 +54,7 @@ def join(*pieces: object) -> str:
 class Arg:
     """A tensor argument."""
 
-    __slots__ = ("_name", "alias", "op", "tensor", "used", "written")
+    __slots__ = ("_name", "alias", "op", "tensor", "used", "wider", "written")
 
     def __init__(self, op: str, name: str, tensor: Tensor, written: bool) -> None:
         if not isinstance(tensor, Tensor):
@@ -66,12 +66,16 @@ class Arg:
         self.op, self._name, self.tensor, self.written = op, name, tensor, written
         self.used: slice | None = None
         self.alias: Arg | None = None
+        self.wider: Arg | None = None
 
     def name(self) -> str:
         return self._name
 
     def dtype(self) -> torch.dtype:
         return self.tensor.dtype
+
+    def item_size(self) -> int:
+        return self.tensor.itemsize
 
     def dim(self) -> int:
         return self.tensor.dim()
@@ -99,6 +103,10 @@ class Arg:
         """This output may be `input`, element for element."""
         self.alias = input
 
+    def may_begin(self, wider: "Arg") -> None:
+        """This output may be the first columns of another, which is written before it."""
+        self.wider = wider
+
     def use_columns(self, first: int, count: int) -> None:
         """The op touches only these columns, so that the others may overlap anything."""
         self.used = slice(first, first + count)
@@ -113,6 +121,13 @@ class Arg:
             self.refuse_first(values < low, f"be at least {low}")
         else:
             self.refuse_first((values < low) | (values > high), f"be from {low} to {high}")
+
+    def expect_distinct(self) -> None:
+        """No index of a vector comes twice, unless it is negative. Synchronises with the device."""
+        ordered, order = self.tensor.sort(stable=True)
+        again = (ordered[1:] == ordered[:-1]) & (ordered[1:] >= 0)
+        bad = again.new_zeros(len(order)).index_put_((order[1:],), again)
+        self.refuse_first(bad, "differ from the entries before it")
 
     def refuse_first(self, bad: Tensor, expectation: str) -> None:
         """Name the first entry that `bad` marks, if any. Synchronises with the device."""

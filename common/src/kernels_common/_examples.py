@@ -32,6 +32,9 @@ class Data:
         values = torch.empty(shape, dtype=dtype or self.index_type, device=self.device)
         return values.random_(low, end, generator=self._generator)
 
+    def permutation(self, count: int) -> Tensor:
+        return self.normal(count, dtype=torch.float32).argsort().to(self.index_type)
+
     def output(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Filled with NaN or a large negative integer, which no op leaves there."""
         out = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)

@@ -55,6 +55,15 @@ def may_overlap(a: Footprint, b: Footprint) -> bool:
     )
 
 
+def _begins(arg: Arg, wider: Arg) -> bool:
+    return (
+        arg.wider is wider
+        and arg.tensor.data_ptr() == wider.tensor.data_ptr()
+        and arg.size(-1) <= wider.size(-1)
+        and all(arg.size(d) == 1 or arg.stride(d) == wider.stride(d) for d in range(arg.dim()))
+    )
+
+
 def check_overlaps(args: list[Arg]) -> None:
     """No output overlaps itself or another argument."""
     touched = [(a, a.tensor[..., a.used] if a.used else a.tensor) for a in args if a.numel()]
@@ -68,5 +77,6 @@ def check_overlaps(args: list[Arg]) -> None:
         for other, others_footprint in footprints:
             if other is output or (other is output.alias and footprint == others_footprint):
                 continue
-            if may_overlap(footprint, others_footprint):
+            nested = _begins(output, other) or _begins(other, output)
+            if not nested and may_overlap(footprint, others_footprint):
                 output.refuse(f"not overlap {other.name()}", "tensors that may share memory")

@@ -82,16 +82,20 @@ class Size:
 
 @dataclass(frozen=True)
 class Shares:
-    """Lets an output share memory: `it.may_be(input)` or `it.use_columns(first, count)`."""
+    """Lets an output share memory, by a call of `may_be`, `may_begin` or `use_columns` on `it`."""
 
     call: str
 
 
 @dataclass(frozen=True)
 class Values:
-    """What checked mode demands of an index tensor. `check` gets it, and the sizes by name."""
+    """What checked mode demands of an index tensor. `check` gets it, and the sizes by name.
+
+    With `distinct`, the result is not specified for an index in range that comes twice.
+    """
 
     check: Callable[[Arg, dict[str, Any]], None]
+    distinct: bool = False
 
 
 def within(low: int | str, high: int | str, size: str = "it", name: str = "") -> Must:

@@ -65,6 +65,11 @@ def rotary_embedding(
     _mrope.call(axes, query, key, head_size, cos_sin_cache, *options)
 
 
+def example_cache(data: Data, rows: int, rotated: int, dtype: torch.dtype | None = None) -> Tensor:
+    angles = data.normal(rows, rotated // 2, std=3.0, dtype=float32)
+    return torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype or data.dtype)
+
+
 def _example(
     data: Data,
     tokens: int,
@@ -85,8 +90,7 @@ def _example(
         part.flatten(-2) if batch else part for part in qkv.split([heads, key_heads, key_heads], -2)
     )
     pairs = (rotated or head_size) // 2
-    angles = data.normal(rows, pairs, std=3.0, dtype=float32)
-    cache = torch.cat([angles.cos(), angles.sin()], dim=1).to(cache_type or data.dtype)
+    cache = example_cache(data, rows, 2 * pairs, cache_type)
     tensors = dict(
         query=query, key=key, cos_sin_cache=cache, positions=data.integers(0, rows, *outer)
     )

@@ -62,15 +62,6 @@ F32 times(F32 v, F32 lift, F32 factor) {
   return (v == 0.0f) & (lift != 1.0f) ? v : v * lift * factor;
 }
 
-void quantise_over(const Fp8Tensors& args, int64_t row, int64_t column, int64_t size, float scale) {
-  const Reciprocal by = reciprocal_of(scale);
-  if (by.lift == 1.0f) {
-    return quantise(args, row, column, size, [=](F32 v, int64_t, int) { return v * by.factor; });
-  }
-  quantise(args, row, column, size,
-           [=](F32 v, int64_t, int) { return times(v, splat(by.lift), splat(by.factor)); });
-}
-
 float amax_of(const Fp8Tensors& args, const Tile& tile) {
   constexpr int kChains = 4;  // hides the latency of max
   F32 amax[kChains] = {};
@@ -141,6 +132,15 @@ void raise_to(float& shared, float value) {
 }
 
 }  // namespace
+
+void quantise_over(const Fp8Tensors& args, int64_t row, int64_t column, int64_t size, float scale) {
+  const Reciprocal by = reciprocal_of(scale);
+  if (by.lift == 1.0f) {
+    return quantise(args, row, column, size, [=](F32 v, int64_t, int) { return v * by.factor; });
+  }
+  quantise(args, row, column, size,
+           [=](F32 v, int64_t, int) { return times(v, splat(by.lift), splat(by.factor)); });
+}
 
 template <>
 void run(const Fp8StaticArgs& args, Context&) {
