@@ -42,7 +42,7 @@ def right(op, call):
 def misread(value):
     if isinstance(value, list):
         return [*value[:-1], misread(value[-1])]
-    if isinstance(value, Tensor) and not value.is_floating_point():
+    if isinstance(value, Tensor) and (not value.is_floating_point() or value.itemsize == 1):
         return value.flatten().roll(1).view(value.shape)
     return not value if isinstance(value, bool) else value if value is None else value * 1.25
 
@@ -89,6 +89,10 @@ FORMULAS = [
     ("topk_sigmoid grouped_topk moe_route", Tensor.exp_, Tensor.exp2_),
     ("grouped_topk moe_route", Tensor.topk, lambda x, k: x.topk(1)),
     ("moe_align_block_size moe_route", Tensor.sort, sort_ties_backwards),
+    ("paged_attention", Tensor.tanh_, lambda x: x.clamp_(-1, 1)),
+    ("paged_attention", Tensor.exp_, Tensor.exp2_),
+    ("merge_attention", Tensor.softmax, lambda x, dim: (x * 1.05).softmax(dim)),
+    ("write_kv_cache norm_rotary_cache", Tensor.__and__, lambda low, high: high),
     ("moe_sum moe_weighted_sum", Tensor.unbind, lambda x, dim: x.unbind(dim)[:-1]),
     ("bgmv_shrink sgmv_shrink bgmv_expand sgmv_expand add_lora", Tensor.matmul,
      lambda x, y: x[:, 1:] @ y[1:]),

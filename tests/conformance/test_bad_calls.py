@@ -15,6 +15,7 @@ from kernels_common import ALL_OPS
 from llm_kernels.compat import vllm
 
 from .bad_calls import BAD
+from .cases import FLOATS
 from .compare import assert_all_same_bits
 from .good_calls import GOOD, TOKENS, t
 from .verdicts import arguments, memory_of, outputs_of, parameter_of, refusal, tensor_specs, verdict
@@ -34,6 +35,12 @@ every_op = pytest.mark.parametrize("op", ALL_OPS)
 @every_op
 def test_the_good_call_runs_and_changes_every_output(op, device):
     values = arguments(op, {}, lambda spec: spec.make(device))
+    for position, parameter in enumerate(ALL_OPS[op].parameters):
+        value = values[parameter.name]
+        if parameter.distinct:
+            value.copy_(torch.arange(len(value)))
+        elif not parameter.written and getattr(value, "dtype", None) in FLOATS:
+            value.add_(position + 1)  # or a mean of the inputs would be what the outputs hold
     before = {name: memory_of(values[name]) for name in outputs_of(op)}
     ALL_OPS[op].check_indices(*values.values())
     ALL_OPS[op].overload(*values.values())

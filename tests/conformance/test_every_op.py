@@ -40,9 +40,12 @@ def test_awkward_layouts(rig, name, token_counts):
 def test_inputs_with_a_stride_of_zero(rig, name, token_counts):
     for tokens in token_counts:
         call = sample(rig, name, tokens)
+        named = call.named(call.args)
+        distinct = [named[p.name] for p in call.op.parameters if p.distinct]
         for position, arg in enumerate(call.args):
-            dims = arg.values.dim()
-            for dim in range(0 if arg.written else dims - (arg.strides != "any")):
+            if arg.written or any(arg is each for each in distinct):
+                continue
+            for dim in range(arg.values.dim() - (arg.strides != "any")):
                 rig.note(call, f"dimension {dim} of tensor argument {position} is broadcast")
                 tensors = call.tensors(rig.device)
                 tensors[position] = tensors[position].narrow(dim, 0, 1).expand(arg.values.shape)

@@ -26,6 +26,11 @@ def size_of(spec):
     return math.prod(spec.shape) * spec.dtype.itemsize
 
 
+def may_share(op, name, other):
+    rules = (Shares(f"it.{method}({other})") for method in ("may_be", "may_begin"))
+    return any(rule in parameter_of(op, name).marks for rule in rules)
+
+
 @pytest.mark.parametrize("op", ALL_OPS)
 def test_each_output_against_each_other_tensor(op, device):
     specs = tensor_specs(op)
@@ -36,7 +41,7 @@ def test_each_output_against_each_other_tensor(op, device):
         buffer = torch.zeros(2 * middle, dtype=torch.uint8, device=device)
         written = view_of(buffer, specs[output], middle)
         error = verdict(op, {output: written, other: view_of(buffer, specs[other], middle)}, device)
-        if Shares(f"it.may_be({other})") in parameter_of(op, output).marks:
+        if may_share(op, output, other) or may_share(op, other, output):
             assert error is None
         else:
             assert error in (
@@ -64,6 +69,16 @@ def test_a_norm_may_be_in_place_but_not_nearly_so(device):
     for out in (rows[1:7, :8], rows[:6, 1:9], rows[::2, :8]):
         error = verdict("rms_norm", {"out": out, "input": x}, device)
         assert error == f"out must not overlap input, got {SHARED}"
+
+
+def test_a_value_cache_may_be_the_first_channels_of_the_key_cache_and_no_others(device):
+    keys = tensor_specs("write_kv_cache")["key_cache"].make(device)
+    changes = {"key_cache": keys, "value": t(torch.float16, 6, 2, 4)}
+    assert verdict("write_kv_cache", changes | {"value_cache": keys[..., :4]}, device) is None
+    repacked = keys.flatten()[: keys.numel() // 2].view(*keys.shape[:-1], 4)
+    for values in (keys[..., 1:5], keys[..., 4:], repacked):
+        error = verdict("write_kv_cache", changes | {"value_cache": values}, device)
+        assert error == f"key_cache must not overlap value_cache, got {SHARED}"
 
 
 def test_inputs_may_overlap_each_other_and_themselves(device):

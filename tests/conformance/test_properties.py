@@ -30,9 +30,12 @@ def drawn_example(rig, name):
             call = sample(rig, *basics, **changes)
             op.check(*call.named(arg.values for arg in call.args).values())
             arguments = call.named(arg.values for arg in call.args)
-    for indices in (p.name for p in op.parameters if p.marked(Values)):
-        if arguments[indices] is not None:
-            arguments[indices] = rig.hostile(arguments[indices].contiguous(), 0)
+    for parameter in (p for p in op.parameters if p.marked(Values)):
+        if (indices := arguments[parameter.name]) is not None:
+            indices = arguments[parameter.name] = rig.hostile(indices.contiguous(), 0)
+            if parameter.distinct:
+                ordered, order = indices.sort()
+                indices[order[1:][ordered[1:] == ordered[:-1]]] = -1
     call = Sample(op, arguments)
     call.assert_agree(rig.run(call), rig.reference(call))
 

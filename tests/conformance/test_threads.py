@@ -6,6 +6,7 @@ import math
 import mmap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -78,9 +79,12 @@ def test_eight_threads_get_right_results_and_memory_does_not_grow(rig, pytestcon
                 job.run()
 
     used, calls = [], pytestconfig.getoption("thread_calls")
-    with ThreadPoolExecutor(THREADS) as pool:
+    with ExitStack() as stack:
+        # A thread keeps its stream, since torch's products hold a workspace for each such pair.
+        pools = [stack.enter_context(ThreadPoolExecutor(1)) for _ in range(THREADS)]
         for rounds in (3, math.ceil(calls / THREADS / len(SAMPLES))):  # the first fill the caches
-            list(pool.map(work, range(THREADS), [rounds] * THREADS))
+            for done in [pool.submit(work, thread, rounds) for thread, pool in enumerate(pools)]:
+                done.result()
             used.append(bytes_in_use(rig.device))
 
     wrong = [

@@ -69,7 +69,8 @@ inline Fp8 format_of(const Tensor& codes) {
 }
 
 inline Fp8Tensors fp8_tensors(const Tensor& out, const Tensor& input) {
-  return {out.matrix(), input.matrix(), out.size(0), out.size(1), input.float_type(), format_of(out)};
+  return {out.matrix(), input.matrix(),     out.size(0),
+          out.size(1),  input.float_type(), format_of(out)};
 }
 
 template <class PerToken>

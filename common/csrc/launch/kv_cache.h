@@ -88,8 +88,8 @@ KvCache kv_cache(const Paged& c) {
 
 template <class Writer>
 WriteKvArgs write_args(const Writer& c) {
-  return {token_heads(c.key), token_heads(c.value), kv_cache(c),
-          c.slots.indices(),  c.tokens,             c.key.float_type()};
+  return {token_heads(c.key), token_heads(c.value), kv_cache(c), c.slots.indices(),
+          c.tokens,           c.key.float_type()};
 }
 
 inline void bind(WriteKvCacheCall& c) {

@@ -150,6 +150,10 @@ class Parameter:
     def written(self) -> bool:
         return self.tensor is not None and self.tensor.writes
 
+    @property
+    def distinct(self) -> bool:
+        return any(values.distinct for values in self.marked(Values))
+
     def marked(self, *kinds: type) -> list[Any]:
         return [mark for mark in self.marks if isinstance(mark, kinds)]
 

@@ -70,8 +70,8 @@ AttentionPlan plan_attention(const AttentionArgs& args, Context& context) {
       total += cost_of(args, tile) * double(kv_heads);
     }
   });
-  plan.threads = total < double(kGrain * thread_count()) ? int64_t(total / kGrain) + 1
-                                                         : thread_count();
+  plan.threads =
+      total < double(kGrain * thread_count()) ? int64_t(total / kGrain) + 1 : thread_count();
 
   // A task is split if it is over a quarter of a thread's share, so the partial sums are those of
   // at most four tasks a thread.

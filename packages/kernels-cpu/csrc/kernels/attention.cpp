@@ -165,9 +165,9 @@ class Task {
 
   void widen_block(const PagedHeads& cache, int64_t vectors) {
     if (args_.cache.quantised) {
-      return widen_block<uint8_t>(cache, vectors, [format = args_.cache.format](auto* from, auto n) {
-        return decode(from, n, format);
-      });
+      return widen_block<uint8_t>(
+          cache, vectors,
+          [format = args_.cache.format](auto* from, auto n) { return decode(from, n, format); });
     }
     with_type(args_.type, [&](auto element) {
       widen_block<decltype(element)>(cache, vectors,

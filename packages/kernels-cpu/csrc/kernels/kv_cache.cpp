@@ -50,8 +50,8 @@ void normalise(const NormRotaryCacheArgs& args, const Heads& heads, const HeadWe
                Context& context) {
   if (!weight.data) return;
   const Rows rows{heads.data, heads.head_stride, 0, 0};
-  const RmsNormArgs norm{
-      rows, rows, {}, {heads.count, 1, 1}, args.cache.keys.size, weight.data, args.type, args.eps};
+  const RmsNormArgs norm{rows,        rows,      {},      {heads.count, 1, 1}, args.cache.keys.size,
+                         weight.data, args.type, args.eps};
   if (weight.type == args.type && args.weight_offset == 0.0f) return run(norm, context);
   run(OffsetNormArgs{norm, weight.type, args.weight_offset}, context);
 }
@@ -59,8 +59,18 @@ void normalise(const NormRotaryCacheArgs& args, const Heads& heads, const HeadWe
 void rotate(const NormRotaryCacheArgs& args, const Heads& query, const Heads& key, int64_t token,
             Context& context) {
   int64_t position = index_at(args.positions, token);
-  run(RotaryArgs{{&position, 0, 0, true}, 1, 1, query, key, args.cos_sin, args.cos_sin_rows,
-                 args.pairs, args.type, args.cos_sin_type, args.neox, false},
+  run(RotaryArgs{{&position, 0, 0, true},
+                 1,
+                 1,
+                 query,
+                 key,
+                 args.cos_sin,
+                 args.cos_sin_rows,
+                 args.pairs,
+                 args.type,
+                 args.cos_sin_type,
+                 args.neox,
+                 false},
       context);
 }
 
