@@ -11,10 +11,13 @@ static T* head_of(const TokenHeads& heads, int64_t token, int64_t head) {
   return static_cast<T*>(heads.data) + token * heads.token_stride + head * heads.head_stride;
 }
 
+static inline int64_t offset_of(const PagedHeads& cache, int64_t page, int64_t row, int64_t head) {
+  return page * cache.page_stride + row * cache.row_stride + head * cache.head_stride;
+}
+
 template <class T>
 static T* head_of(const PagedHeads& cache, int64_t page, int64_t row, int64_t head) {
-  return static_cast<T*>(cache.data) + page * cache.page_stride + row * cache.row_stride +
-         head * cache.head_stride;
+  return static_cast<T*>(cache.data) + offset_of(cache, page, row, head);
 }
 
 static inline float scale_of(const PagedHeads& cache, int64_t head) {

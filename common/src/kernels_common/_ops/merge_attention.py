@@ -31,7 +31,7 @@ def merge_attention(
         The result, and its lse. With no keys in either set they are 0 and -inf.
 
     >>> a, lse = torch.ones(1, 1, 1), torch.zeros(1, 1)
-    >>> merge_attention(a, lse, 5 * a, lse + math.log(3))
+    >>> merge_attention(a, lse, 5 * a, torch.full_like(lse, 3).log())
     (tensor([[[4.]]]), tensor([[1.3863]]))
     """
     if out is None:

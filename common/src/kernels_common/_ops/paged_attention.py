@@ -67,7 +67,7 @@ def paged_attention(
         return_lse: Also return the natural log of each softmax's sum, as fp32 `[tokens, heads]`.
         out: Where to write the result.
 
-    >>> values = torch.tensor([2.0, 4.0, 9.0, math.nan]).view(2, 2, 1, 1)
+    >>> values = torch.tensor([2.0, 4.0, 9.0, torch.nan]).view(2, 2, 1, 1)
     >>> table, lengths, starts = torch.tensor([[0, 1]]), torch.tensor([3]), torch.tensor([0, 2])
     >>> paged_attention(torch.zeros(2, 1, 1), values, values, table, lengths, starts).tolist()
     [[[3.0]], [[5.0]]]

@@ -34,6 +34,17 @@ struct BlockWeights {
   F32 weights[kBlockVectors];
 };
 
+// Where a block's keys or values lie, each of `size` elements. One that is absent is null.
+struct Addresses {
+  const char* heads[kBlockKeys];
+  int64_t size;
+};
+
+struct Places {
+  Addresses keys, values;
+  int32_t present[kBlockKeys];  // all ones or 0
+};
+
 template <class Count>
 F32 decode(const uint8_t* from, Count count, Fp8 format) {
   // A code's bits fit into those of an fp16 number.
@@ -135,42 +146,53 @@ class Task {
     }
   }
 
-  // Finds the keys of the block at `first` that lie in `range`. Any other gets a page of -1.
-  void locate(int64_t first, KeyRange range) {
+  // Finds the keys of the block at `first` that lie in `range`.
+  void locate(int64_t first, KeyRange range, Places& places) const {
     const KvCache& cache = args_.cache;
+    const int64_t item_size = cache.quantised ? 1 : args_.type == Float::f32 ? 4 : 2;
     int64_t column = first / cache.page_size, row = first % cache.page_size;
     for (int i = 0; i < kBlockKeys; ++i) {
       const bool wanted = range.first <= first + i && first + i < range.end;
       const int64_t page = wanted ? index_at(args_.block_table, tile_.sequence, column) : -1;
-      pages_[i] = in_range(page, cache.pages) ? page : -1;
-      page_rows_[i] = row;
-      present_[i] = pages_[i] < 0 ? 0 : -1;
+      const bool present = in_range(page, cache.pages);
+      const auto address = [&](const PagedHeads& heads) {
+        const char* data = static_cast<const char*>(heads.data);
+        return present ? data + offset_of(heads, page, row, kv_head_) * item_size : nullptr;
+      };
+      places.keys.heads[i] = address(cache.keys);
+      places.values.heads[i] = address(cache.values);
+      places.present[i] = present ? -1 : 0;
       if (++row == cache.page_size) row = 0, ++column;
     }
+    places.keys.size = cache.keys.size, places.values.size = cache.values.size;
   }
 
-  // A key that is absent gets zeros, since its memory may hold NaN.
+  // A key that is absent gets zeros. The processor cannot foresee where pages lie, so this also
+  // prefetches the heads that will be widened next.
   template <class T, class Load>
-  void widen_block(const PagedHeads& cache, int64_t vectors, Load load) {
+  void widen_block(const Addresses& now, const Addresses& next, Load load) {
+    const int64_t vectors = ceil_div(now.size, kLanes), next_bytes = next.size * sizeof(T);
     for (int key = 0; key < kBlockKeys; ++key) {
-      F32* to = block_ + key * vectors;
-      if (pages_[key] < 0) {
-        __builtin_memset(to, 0, vectors * sizeof(F32));
-        continue;
+      for (int64_t i = 0; next.heads[key] && i < next_bytes; i += kCacheLine) {
+        __builtin_prefetch(next.heads[key] + i, 0, 2);
       }
-      const T* from = head_of<T>(cache, pages_[key], page_rows_[key], kv_head_);
-      for_lanes(cache.size, [&](int64_t i, auto count) { *to++ = load(from + i, count); });
+      F32* to = block_ + key * vectors;
+      if (const T* from = reinterpret_cast<const T*>(now.heads[key])) {
+        for_lanes(now.size, [&](int64_t i, auto count) { *to++ = load(from + i, count); });
+      } else {
+        __builtin_memset(to, 0, vectors * sizeof(F32));
+      }
     }
   }
 
-  void widen_block(const PagedHeads& cache, int64_t vectors) {
+  void widen_block(const Addresses& now, const Addresses& next) {
     if (args_.cache.quantised) {
+      const Fp8 format = args_.cache.format;
       return widen_block<uint8_t>(
-          cache, vectors,
-          [format = args_.cache.format](auto* from, auto n) { return decode(from, n, format); });
+          now, next, [=](auto* from, auto count) { return decode(from, count, format); });
     }
     with_type(args_.type, [&](auto element) {
-      widen_block<decltype(element)>(cache, vectors,
+      widen_block<decltype(element)>(now, next,
                                      [](auto* from, auto count) { return load(from, count); });
     });
   }
@@ -189,7 +211,7 @@ class Task {
   }
 
   // `first` and `end` bound the row's keys within the block.
-  void weigh(int64_t row, int first, int end, Softmax& softmax) {
+  void weigh(int64_t row, int first, int end, const Places& places, Softmax& softmax) {
     const float factor = args_.scale * scale_of(args_.cache.keys, kv_head_), cap = args_.softcap;
     F32 logits[kBlockVectors], peaks = softmax.peak;
     for (int v = 0; v < kBlockVectors; ++v) {
@@ -198,7 +220,7 @@ class Task {
       F32 scores = dot(queries_ + row * layout_.key, block_ + v * kLanes * layout_.key) * factor;
       if (cap != 0.0f) scores = cap * tanh(scores / cap);
       const I32 key = lane_numbers() + v * kLanes;
-      const I32 seen = (key >= first) & (key < end) & load_bits<I32>(present_ + v * kLanes);
+      const I32 seen = (key >= first) & (key < end) & load_bits<I32>(places.present + v * kLanes);
       logits[v] = seen ? scores : logits[v];
       peaks = max(logits[v], peaks);
     }
@@ -247,14 +269,17 @@ class Task {
     const int64_t origin = (tile_.first_span + span) * kSpanKeys;
     const KeyRange range{max(origin, visible_keys(args_, tile_, 0).first),
                          min(origin + kSpanKeys, visible_keys(args_, tile_, tile_.tokens - 1).end)};
-    for (int64_t start = range.first / kBlockKeys * kBlockKeys; start < range.end;
-         start += kBlockKeys) {
-      locate(start, range);
-      widen_block(args_.cache.keys, layout_.key);
+    int64_t start = range.first / kBlockKeys * kBlockKeys;
+    Places places[2];
+    locate(start, range, places[0]);
+    for (int turn = 0; start < range.end; start += kBlockKeys, turn ^= 1) {
+      Places &now = places[turn], &next = places[turn ^ 1];
+      locate(start + kBlockKeys, range, next);
+      widen_block(now.keys, now.values);
       for_rows(start, [&](int64_t row, int first, int end) {
-        weigh(row, first, end, softmax_of(rows, row));
+        weigh(row, first, end, now, softmax_of(rows, row));
       });
-      widen_block(args_.cache.values, layout_.value);
+      widen_block(now.values, next.keys);
       for_rows(start, [&](int64_t row, int first, int end) {
         F32* sums = softmax_of(rows, row).sums();
         int64_t done = add_values<8>(weights_[row], first, end, sums, 0);
@@ -299,8 +324,6 @@ class Task {
   const int64_t kv_head_, group_, rows_;
   F32 *const block_, *const queries_, *const span_, *const total_;
   BlockWeights* const weights_;
-  int64_t pages_[kBlockKeys], page_rows_[kBlockKeys];
-  int32_t present_[kBlockKeys];  // all ones or 0
 };
 
 }  // namespace
