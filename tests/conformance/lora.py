@@ -37,13 +37,16 @@ class Batch:
         return [free(tensor) for tensor in (self.seq_lens, self.indices) if tensor is not None]
 
     def product(self, x, weights):
-        """Each row of `x` times its adapter's transposed matrix, and 0 in a row with none."""
+        """Each row of `x` times its adapter's transposed matrix, and 0 in a row with none.
+
+        `weights` are those of the adapters in use.
+        """
         weights = weights.flatten(1, -2).transpose(1, 2)
         order = self.rows.argsort()
-        counts = torch.bincount(self.rows + 1, minlength=1).tolist()
-        idle, *groups = x[order].split(counts)
+        counts = torch.bincount(self.rows + 1, minlength=1)[[0, *(i + 1 for i in self.used)]]
+        idle, *groups = x[order].split(counts.tolist())
         parts = [x.new_zeros(len(idle), weights.shape[2])]
-        parts += [groups[adapter] @ weights[adapter] for adapter in self.used]
+        parts += [group @ matrix for group, matrix in zip(groups, weights, strict=True)]
         return torch.cat(parts)[order.argsort()]
 
     def multiply(self, x, weights, slack=0.0):
@@ -51,7 +54,7 @@ class Batch:
 
         Roundings in a sum of n terms add up to about sqrt(n) of them, in any order of summation.
         """
-        x, weights = x.double(), weights.double()
+        x, weights = x.double(), weights[self.used].double()
         slack = slack + x.abs() * (8 + math.sqrt(x.shape[1])) * FP32_EPS
         return self.product(x, weights), self.product(slack, weights.abs())
 
@@ -80,8 +83,9 @@ def random_batch(rig, tokens, adapters=3, segments=None):
 
 def draw_weights(rig, batch, rows, columns, dtype):
     """3-D or 4-D weights, with NaN in every adapter that the batch does not use."""
-    weights = rig.normal(batch.adapters, rows, columns, dtype=dtype, std=max(columns, 1) ** -0.5)
-    weights[sorted(set(range(batch.adapters)) - set(batch.used))] = NAN
+    used = rig.normal(len(batch.used), rows, columns, dtype=dtype, std=max(columns, 1) ** -0.5)
+    weights = used.new_full((batch.adapters, rows, columns), NAN)
+    weights[batch.used] = used
     return weights[:, None] if rig.random.random() < 0.25 else weights
 
 
