@@ -1,4 +1,4 @@
-"""Each call that fits a signature of vLLM or SGLang fits the drop-in, with the same meaning.
+"""Each call that fits a signature of vLLM, SGLang or FlashInfer also fits the drop-in.
 
 The packages are read, never imported. They may be installed, or be wheels on the path.
 """
@@ -13,7 +13,7 @@ from inspect import Parameter, Signature
 import pytest
 import torch
 
-from llm_kernels.compat import sglang, vllm
+from llm_kernels.compat import flashinfer, sglang, vllm
 
 CUSTOM_OPS = """rotary_embedding rms_norm fused_add_rms_norm rms_norm_dynamic_per_token_quant
 rms_norm_per_block_quant silu_and_mul_per_block_quant awq_dequantize scaled_fp8_quant moe_sum
@@ -50,6 +50,13 @@ SOURCES = {
     f"{OPS}/quantization/per_tensor_quant_fp8.py": "per_tensor_quant_fp8",
     f"{OPS}/quantization/per_token_quant_fp8.py": "per_token_quant_fp8",
 }
+FLASHINFER = {
+    "flashinfer/activation.py": flashinfer.activation,
+    "flashinfer/norm/__init__.py": flashinfer.norm,
+    "flashinfer/rope.py": flashinfer.rope,
+    "flashinfer/sampling.py": flashinfer.sampling,
+}
+DISTRIBUTIONS = {"sgl_kernel": "sglang-kernel", "flashinfer": "flashinfer-python"}
 # vLLM has no Python for these. Their schemas are strings in its library.
 SCHEMAS = "rms_norm_static_fp8_quant", "fused_add_rms_norm_static_fp8_quant", "silu_and_mul_quant"
 # Where upstream has two spellings, the one that holds the position here.
@@ -60,8 +67,8 @@ SPELLINGS = {
 
 
 def file_of(path):
-    package = path.split("/")[0].replace("sgl_kernel", "sglang-kernel")
-    return metadata.distribution(package).locate_file(path)
+    package = path.split("/")[0]
+    return metadata.distribution(DISTRIBUTIONS.get(package, package)).locate_file(path)
 
 
 @cache
@@ -69,16 +76,16 @@ def tree_of(path):
     return ast.parse(file_of(path).read_text(encoding="utf-8"))
 
 
-def signatures(path, name):
+def signatures(path, name, walk=ast.walk):
     """One for each definition of the name, which may be a dataclass or an alias."""
-    for node in ast.walk(tree_of(path)):
+    for node in walk(tree_of(path)):
         if isinstance(node, ast.FunctionDef) and node.name == name:
             yield signature_of(node.args)
         elif isinstance(node, ast.ClassDef) and node.name == name:
             fields = [field.target.id for field in node.body if isinstance(field, ast.AnnAssign)]
             yield Signature([Parameter(field, Parameter.POSITIONAL_OR_KEYWORD) for field in fields])
         elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
-            yield from signatures(path, node.value.id)
+            yield from signatures(path, node.value.id, walk)
 
 
 def signature_of(args):
@@ -128,6 +135,23 @@ def test_signature(path, name):
     assert found
     for theirs in found:
         assert_fits(getattr(vllm if path.startswith("vllm") else sglang, name.lstrip("_")), theirs)
+
+
+@pytest.mark.parametrize(
+    ("path", "name"), [(path, name) for path, ours in FLASHINFER.items() for name in ours.__all__]
+)
+def test_flashinfer_signature(path, name):
+    # The file also has inner functions of these names.
+    (theirs,) = signatures(path, name, lambda tree: tree.body)
+    assert_fits(getattr(FLASHINFER[path], name), theirs)
+
+
+def test_flashinfer_exports():
+    """The package has each function of its modules that FlashInfer's package has."""
+    nodes = ast.walk(tree_of("flashinfer/__init__.py"))
+    theirs = {node.asname for node in nodes if isinstance(node, ast.alias)}
+    ours = {name for module in FLASHINFER.values() for name in module.__all__}
+    assert ours & theirs == set(flashinfer.__all__) - {"activation", "norm", "rope", "sampling"}
 
 
 def test_schemas():
