@@ -184,7 +184,7 @@ def test_vllm_ascend(session: nox.Session) -> None:
 
 @nox.session(name="test-signatures")
 def test_signatures(session: nox.Session) -> None:
-    """Compare the drop-in modules' signatures with the source of vLLM's and SGLang's wheels."""
+    """Compare the drop-in modules' signatures with the source in their originals' wheels."""
     environment = managed(session, "test")
     for need in requirements("upstream"):
         folder = TOOLCHAINS / "upstream" / need

@@ -74,6 +74,18 @@ def test_activations(data):
         assert_all_same_bits([out, function(input=x)], [want, want])
 
 
+@pytest.mark.parametrize("enable_pdl", [None, False])
+def test_plain_launches(data, enable_pdl):
+    x = data.normal(3, 16)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        flashinfer.silu_and_mul(x, enable_pdl=enable_pdl)
+        flashinfer.gelu_tanh_and_mul(x, enable_pdl=enable_pdl)
+        flashinfer.rmsnorm_quant(fp8_like(x), x, x[0], 0.25, enable_pdl=enable_pdl)
+    called = {event.name for event in profile.events()}
+    for name in ("silu_and_mul", "gelu_and_mul", "rms_norm", "fp8_quant_static"):
+        assert (f"llm_kernels::serial_{name}" in called) == (enable_pdl is False)
+
+
 @pytest.mark.parametrize("is_neox", [False, True])
 def test_rope_with_a_cache(data, is_neox):
     qkv, cache, positions = data.normal(3, 32), data.normal(9, 4), data.tensor([8, 0, 3])

@@ -45,7 +45,7 @@ def _type_of(scaling: Mapping[str, Any]) -> str:
     return kind or "default"
 
 
-def _scale(
+def stretch_and_mscale(
     scaling: Mapping[str, Any], base: float, pairs: Tensor, length: int
 ) -> tuple[Tensor | float, float]:
     """What multiplies each pair's frequency, and what multiplies the cosines and sines."""
@@ -147,7 +147,7 @@ def rotary_cache(
 
     arange = partial(torch.arange, dtype=torch.float64, device="cpu")
     pairs = arange(rotary_dim // 2)
-    stretch, mscale = _scale(scaling, theta, pairs, max_positions)
+    stretch, mscale = stretch_and_mscale(scaling, theta, pairs, max_positions)
     angles = torch.outer(arange(max_positions), stretch * theta ** (-pairs / len(pairs)))
     halves = [wave(angles).mul_(mscale).to(dtype) for wave in (torch.cos, torch.sin)]
     return torch.cat(halves, 1).to(device)

@@ -1,6 +1,7 @@
 """The registered ops as every wrapper calls them, by name: all arguments given, by position."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -108,16 +109,15 @@ def _serial(op: Op) -> Function:
     return _bind(op, define_twin(op, f"serial_{op.name}", kernel))
 
 
-def without_pdl(name: str) -> Function:
-    """A norm whose kernel overlaps neither the one before it nor the one after."""
-    return _SERIAL[name]
-
-
 for _op in ALL_OPS.values():
     _dispatch.register(_op)
     _op.call = globals()[_op.name] = _bind(_op, _checked(_op) if _settings.CHECK else _op.overload)
 
-_SERIAL = {name: _serial(op) for name, op in ALL_OPS.items() if name.endswith("rms_norm")}
+# The ops behind a drop-in's `enable_pdl`, as kernels that overlap neither of their neighbours.
+_SWITCHED = "rms_norm", "_and_mul", "fp8_quant_static"
+WITHOUT_PDL = SimpleNamespace(
+    **{name: _serial(op) for name, op in ALL_OPS.items() if name.endswith(_SWITCHED)}
+)
 
 if TYPE_CHECKING:
 

@@ -1,7 +1,6 @@
 """Norms and gated activations on tensors of any rank."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -13,9 +12,11 @@ from ._shared import as_rows, expect_output, write_back
 
 # The most dimensions that the ops take.
 MAX_DIMS = 4
-_NORMS = "rms_norm", "fused_add_rms_norm", "offset_rms_norm", "offset_add_rms_norm"
-# Stands in for `_ops` as the argument `ops` below.
-WITHOUT_PDL = SimpleNamespace(**{name: _ops.without_pdl(name) for name in _NORMS})
+
+
+def ops_for(enable_pdl: bool | None) -> Any:
+    """The argument `ops` below: `_ops`, or what stands in for it with plain launches."""
+    return _ops if enable_pdl is None or enable_pdl else _ops.WITHOUT_PDL
 
 
 def norm(
@@ -53,6 +54,13 @@ def product_shape(input: Tensor) -> list[int]:
     if shape:  # the op refuses a scalar
         shape[-1] //= 2
     return shape
+
+
+def gate(name: str, op: Callable[..., None], out: Tensor, input: Tensor, *options: bool) -> None:
+    if input.dim() > MAX_DIMS:
+        gate_rows(name, op, out, input, *options)
+    else:
+        op(out, input, *options)
 
 
 def gate_rows(

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from kernels_common._checks import FLOATS, INDICES, refuse, refuse_shape
 
 from .. import _ops
-from ._layer import MAX_DIMS, WITHOUT_PDL, add_norm, gate_rows, norm, product_shape
+from ._layer import MAX_DIMS, add_norm, gate, norm, ops_for, product_shape
 from ._shared import expect, expect_output, write_rows
 
 
@@ -30,7 +30,7 @@ def rmsnorm(
         eps, out = 1e-6 if out is None else out, input if eps is None else eps
     if out is None:
         out = empty_like(input, memory_format=contiguous_format)
-    norm(_ops if enable_pdl is None or enable_pdl else WITHOUT_PDL, out, input, weight, eps, 0.0)
+    norm(ops_for(enable_pdl), out, input, weight, eps, 0.0)
     return out  # type: ignore[no-any-return]
 
 
@@ -44,7 +44,7 @@ def gemma_rmsnorm(
     """`rmsnorm` with the factor `1 + weight`."""
     if out is None:
         out = empty_like(input, memory_format=contiguous_format)
-    norm(_ops if enable_pdl is None or enable_pdl else WITHOUT_PDL, out, input, weight, eps, 1.0)
+    norm(ops_for(enable_pdl), out, input, weight, eps, 1.0)
     return out
 
 
@@ -61,7 +61,7 @@ def fused_add_rmsnorm(
 
     `cast_x_before_out_mul` normalises the unrounded sum, and rounds before the weight's product.
     """
-    ops = _ops if enable_pdl is None or enable_pdl else WITHOUT_PDL
+    ops = ops_for(enable_pdl)
     if not cast_x_before_out_mul:
         if not is_dynamo_compiling():
             try:
@@ -88,7 +88,7 @@ def gemma_fused_add_rmsnorm(
     enable_pdl: bool | None = None,
 ) -> None:
     """`fused_add_rmsnorm` with the factor `1 + weight`."""
-    ops = _ops if enable_pdl is None or enable_pdl else WITHOUT_PDL
+    ops = ops_for(enable_pdl)
     add_norm(ops, input, residual, weight, eps, 1.0)
 
 
@@ -116,10 +116,8 @@ def _activation(name: str, op_name: str, *options: bool) -> Callable[..., Tensor
             lists = sorted_token_ids, num_tokens_post_padded, num_valid_tokens
             live = _routed_rows(name, input, expert_ids, expert_step, *lists)
             write_rows(out, activation(input), live)
-        elif input.dim() > MAX_DIMS:
-            gate_rows(name, op, out, input, *options)
         else:
-            op(out, input, *options)
+            gate(name, op, out, input, *options)
         return out
 
     activation.__name__ = activation.__qualname__ = name

@@ -1,6 +1,7 @@
 """vLLM's norms and activations with quantisation. What our fusions lack takes several launches."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, float32, int8
@@ -23,8 +24,7 @@ def rms_norm_static_fp8_quant(
     result: Tensor, input: Tensor, weight: Tensor, scale: Tensor, epsilon: float
 ) -> None:
     """`rms_norm`, then `scaled_fp8_quant` into `result`, with a scale of one element."""
-    op = "rms_norm_static_fp8_quant"
-    _quantise_static(op, result, _normalised(op, input, None, weight, epsilon)[0], scale)
+    norm_static(_ops, "rms_norm_static_fp8_quant", result, input, None, weight, scale, epsilon)
 
 
 def fused_add_rms_norm_static_fp8_quant(
@@ -32,14 +32,12 @@ def fused_add_rms_norm_static_fp8_quant(
 ) -> None:
     """Adds `input` to `residual`, and gives `result` the `rms_norm_static_fp8_quant` of the sum."""
     op = "fused_add_rms_norm_static_fp8_quant"
-    normed, total = _normalised(op, input, residual, weight, epsilon)
-    _quantise_static(op, result, normed, scale)
-    residual.copy_(total)
+    norm_static(_ops, op, result, input, residual, weight, scale, epsilon)
 
 
 def silu_and_mul_quant(result: Tensor, input: Tensor, scale: Tensor) -> None:
     """`silu_and_mul`, then `scaled_fp8_quant` into `result`, with a scale of one element."""
-    _quantise_static("silu_and_mul_quant", result, _gated(input), scale)
+    _quantise_static(_ops, "silu_and_mul_quant", result, _gated(input), scale)
 
 
 def rms_norm_dynamic_per_token_quant(
@@ -137,8 +135,24 @@ def _gated(input: Tensor) -> Tensor:
     return product
 
 
+def norm_static(
+    ops: Any,
+    op: str,
+    result: Tensor,
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    scale: Tensor,
+    epsilon: float,
+) -> None:
+    normed, total = _normalised(ops, op, input, residual, weight, epsilon)
+    _quantise_static(ops, op, result, normed, scale)
+    if residual is not None:
+        residual.copy_(total)
+
+
 def _normalised(
-    op: str, input: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+    ops: Any, op: str, input: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     """The norm and the sum, which the caller stores in `residual` once nothing can fail."""
     total = input
@@ -146,15 +160,15 @@ def _normalised(
         expect_output(op, "residual", residual, input.shape, [input.dtype], input)
         total = input + residual
     normed = input.new_empty(input.shape)
-    norm(_ops, normed, unit_stride(total), weight, epsilon, 0.0)
+    norm(ops, normed, unit_stride(total), weight, epsilon, 0.0)
     return normed, total
 
 
-def _quantise_static(op: str, result: Tensor, values: Tensor, scale: Tensor) -> None:
+def _quantise_static(ops: Any, op: str, result: Tensor, values: Tensor, scale: Tensor) -> None:
     expect_output(op, "result", result, values.shape, list(FMAX), values)
     expect(op, "scale", scale, None, [float32], values)
     codes = as_rows(result)
-    _ops.fp8_quant_static(codes, as_rows(values), scale)
+    ops.fp8_quant_static(codes, as_rows(values), scale)
     write_back(result, codes)
 
 
@@ -185,7 +199,7 @@ def _norm_in_groups(
     residual: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     _expect_format(op, dtype, scale_ub, input)
-    normed, total = _normalised(op, input, residual, weight, epsilon)
+    normed, total = _normalised(_ops, op, input, residual, weight, epsilon)
     groups = split_groups(op, as_rows(normed), group_size[1])
     if dtype == int8:
         codes, scales = _quantise(groups, dtype, None)

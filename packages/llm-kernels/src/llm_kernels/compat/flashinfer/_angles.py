@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, float32
 
 from kernels_common._checks import INDICES, refuse, refuse_shape
-from kernels_common._ops.rotary_cache import _scale
+from kernels_common._ops.rotary_cache import stretch_and_mscale
 
 from ... import _ops
 from .._shared import expect
@@ -87,4 +87,4 @@ def _frequencies(
         high_freq_factor=llama31.high_freq_factor,
         original_max_position_embeddings=llama31.old_context_len,
     )
-    return frequencies * _scale(scaling, theta, pairs, 0)[0]
+    return frequencies * stretch_and_mscale(scaling, theta, pairs, 0)[0]

@@ -3,8 +3,9 @@
 from torch import Tensor, float32
 
 from .. import _sglang_layer
+from .._layer import ops_for
 from .._sglang_layer import fused_add_rmsnorm, gemma_fused_add_rmsnorm, gemma_rmsnorm
-from .._vllm_fusions import fused_add_rms_norm_static_fp8_quant, rms_norm_static_fp8_quant
+from .._vllm_fusions import norm_static
 
 __all__ = [
     "fused_add_rmsnorm",
@@ -39,8 +40,9 @@ def rmsnorm_quant(
     eps: float = 1e-6,
     enable_pdl: bool | None = None,
 ) -> None:
-    """Writes the fp8 codes of `rmsnorm(input) / scale`. `enable_pdl` has no effect."""
-    rms_norm_static_fp8_quant(out, input, weight, _as_tensor(scale, input), eps)
+    """Writes the fp8 codes of `rmsnorm(input) / scale`."""
+    scale = _as_tensor(scale, input)
+    norm_static(ops_for(enable_pdl), "rmsnorm_quant", out, input, None, weight, scale, eps)
 
 
 def fused_add_rmsnorm_quant(
@@ -53,7 +55,8 @@ def fused_add_rmsnorm_quant(
     enable_pdl: bool | None = None,
 ) -> None:
     """Adds `input` to `residual`, and gives `out` the `rmsnorm_quant` of the sum."""
-    fused_add_rms_norm_static_fp8_quant(out, input, residual, weight, _as_tensor(scale, input), eps)
+    op, scale = "fused_add_rmsnorm_quant", _as_tensor(scale, input)
+    norm_static(ops_for(enable_pdl), op, out, input, residual, weight, scale, eps)
 
 
 def _as_tensor(scale: float | Tensor, input: Tensor) -> Tensor:
