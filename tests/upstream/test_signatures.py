@@ -17,7 +17,8 @@ from llm_kernels.compat import sglang, vllm
 
 CUSTOM_OPS = """rotary_embedding rms_norm fused_add_rms_norm rms_norm_dynamic_per_token_quant
 rms_norm_per_block_quant silu_and_mul_per_block_quant awq_dequantize scaled_fp8_quant moe_sum
-moe_align_block_size topk_softmax topk_sigmoid grouped_topk"""
+moe_align_block_size topk_softmax topk_sigmoid grouped_topk reshape_and_cache_flash
+merge_attn_states"""
 BGMV = "bgmv_shrink bgmv_expand bgmv_expand_slice"
 GATED = "silu_and_mul gelu_and_mul gelu_tanh_and_mul"
 NORMS = "rmsnorm fused_add_rmsnorm gemma_rmsnorm gemma_fused_add_rmsnorm"

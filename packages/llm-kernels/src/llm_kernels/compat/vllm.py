@@ -20,6 +20,7 @@ from kernels_common._ops.routing import SCORINGS, choice_outputs
 
 from .. import _ops
 from ._shared import as_rows, expect_output, flat_ids, fp32_bias
+from ._vllm_attention import merge_attn_states, reshape_and_cache_flash
 from ._vllm_fp8 import scaled_fp8_quant
 from ._vllm_fusions import (
     fused_add_rms_norm_static_fp8_quant,
@@ -61,9 +62,11 @@ __all__ = [
     "grouped_topk",
     "lora_expand",
     "lora_shrink",
+    "merge_attn_states",
     "moe_align_block_size",
     "moe_sum",
     "per_token_group_quant_fp8",
+    "reshape_and_cache_flash",
     "rms_norm",
     "rms_norm_dynamic_per_token_quant",
     "rms_norm_per_block_quant",
