@@ -7,7 +7,7 @@ import torch
 from pages import PAGES, python_samples, scripts
 
 import llm_kernels
-from llm_kernels.compat import sglang, vllm
+from llm_kernels.compat import flash_attn, sglang, vllm
 
 PUBLIC = [getattr(llm_kernels, name) for name in llm_kernels.__all__ if name.islower()]
 # tests/models/test_smollm2.py runs the first, tests/vllm_plugin/test_layers.py the second, and
@@ -20,7 +20,9 @@ def run(text, name, names):
     return doctest.DocTestRunner(verbose=False).run(example)
 
 
-@pytest.mark.parametrize("item", [*PUBLIC, vllm, sglang], ids=lambda item: item.__name__)
+@pytest.mark.parametrize(
+    "item", [*PUBLIC, vllm, sglang, flash_attn], ids=lambda item: item.__name__
+)
 def test_docstring(item):
     failed, attempted = run(item.__doc__, item.__name__, {"torch": torch, **vars(llm_kernels)})
     assert attempted > 0

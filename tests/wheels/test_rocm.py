@@ -62,7 +62,8 @@ def test_every_target_has_every_kernel(built):
     assert {"Awq", "OneScale", "MfmaShrink"} <= wanted
     for kernels in built.values():
         assert {kernel.name.partition("<")[0] for kernel in kernels} == wanted
-        assert len(kernels) == len(set(launched))
+        # Two sources may each have a copy of one kernel.
+        assert len({kernel.name for kernel in kernels}) == len(set(launched))
 
 
 @each_target

@@ -1,4 +1,4 @@
-"""Checks and conversions that both drop-in modules make."""
+"""Checks and conversions that the drop-in modules make."""
 
 from collections.abc import Sequence
 
