@@ -135,7 +135,8 @@ def add_lora(
     """Adds `scale * b[i] @ a[i] @ input[t]` to `out[t]`, where `i` is the adapter of row `t`.
 
     This is a shrink and an expand in one call. Several weight pairs, such as those of q, k and v,
-    write their columns side by side; they may differ in rank and width.
+    write their columns side by side; they may differ in rank and width. `stack_lora` builds them
+    from adapters that each have their own rank, scale and targets.
 
     Args:
         out: `[tokens, columns]`, in the dtype of the weights.
