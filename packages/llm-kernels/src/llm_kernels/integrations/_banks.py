@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from kernels_common._ops.lora import MAX_RANK
+from kernels_common._ops.lora_stack import Entry, stack_lora
 
 from ._hooks import is_hooked
 from ._projections import is_linear
@@ -101,13 +102,16 @@ def _identify(pairs: Sequence[Pair]) -> list[tuple[object, ...]]:
 @torch.inference_mode(False)
 def _stack(pairs: Sequence[Pair], bases: Sequence[Any]) -> Bank:
     slots = {name: slot for slot, name in enumerate(dict.fromkeys(pair.adapter for pair in pairs))}
-    first = pairs[0].a.detach()
-    rank, hidden = first.shape
-    a = [first.new_zeros(len(slots), rank, hidden) for _ in bases]
-    b = [first.new_zeros(len(slots), base.weight.shape[0], rank) for base in bases]
+    adapters: list[list[Entry | None]] = [[None] * len(bases) for _ in slots]
     for pair in pairs:
-        for stack, parameter in ((a[pair.layer], pair.a), (b[pair.layer], pair.b)):
-            move(parameter, stack[slots[pair.adapter]].copy_(parameter.detach()))
+        # The stacks become the parameters, so they hold no scale and no padding.
+        adapters[slots[pair.adapter]][pair.layer] = pair.a, pair.b, 1.0
+    first, widths = pairs[0].a, [base.weight.shape[0] for base in bases]
+    rank, hidden = first.shape
+    a, b = stack_lora(adapters, hidden, widths, rank=rank, dtype=first.dtype, device=first.device)
+    for pair in pairs:
+        move(pair.a, a[pair.layer][slots[pair.adapter]])
+        move(pair.b, b[pair.layer][slots[pair.adapter]])
     return Bank(slots, a, b, float(pairs[0].scale))
 
 
