@@ -7,6 +7,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import nox
@@ -41,7 +42,7 @@ NATIVE_SUFFIXES = (".cpp", ".cu", ".cuh", ".h", ".hip")
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """Build the backend that fits this machine, install it, then time its ops and a model."""
+    """Build the backend that fits this machine, install it, then time its ops and an engine."""
     if architectures := cuda.local_architectures():
         environment = for_device(session, "cuda", "build")
         nvcc = cuda.find_nvcc() or cuda.fetch_nvcc(environment)
@@ -60,6 +61,12 @@ def demo(session: nox.Session) -> None:
     environment.run("llm-kernels", "bench", *session.posargs)
     _add_model_libraries(environment)
     environment.run(environment.python, "examples/multi_lora.py", "--if-available")
+    if environment.python == Path(sys.executable) and not find_spec("transformers"):
+        session.warn("Leaving out examples/engine, which needs: pip install transformers")
+    else:
+        # Arguments narrow the benchmark to make a quick run, so the engine is brief too.
+        brief = ("--tokens=8", "What is the capital of Peru?") if session.posargs else ()
+        environment.module("examples.engine", "--if-available", *brief)
 
 
 @nox.session
