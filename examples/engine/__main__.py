@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from . import Engine, Request
+from .scheduler import PAGE_SIZE
 
 QUESTIONS = [
     "What is the capital of Peru?",
@@ -78,12 +79,13 @@ def race(runs: list[Generate], tokens: int) -> list[tuple[float, list[list[int]]
 def main(options: argparse.Namespace) -> int:
     adapters = {options.adapter: options.adapter} if options.adapter else {}
     try:
-        engine = Engine(options.model, adapters)
         tokenizer = AutoTokenizer.from_pretrained(options.model)
+        prompts = [encode(tokenizer, text) for text in options.prompts]
+        room = sum(len(ids) + options.tokens + PAGE_SIZE for ids in prompts)
+        engine = Engine(options.model, adapters, cache_tokens=room, max_sequences=len(prompts))
     except OSError as error:
         print(f"Cannot load {options.model}: {error}", file=sys.stderr)
         return 0 if options.if_available else 1
-    prompts = [encode(tokenizer, text) for text in options.prompts]
 
     def generate(tokens: int) -> list[list[int]]:
         return engine.generate([Request(ids, tokens, adapter=options.adapter) for ids in prompts])
@@ -103,6 +105,8 @@ def main(options: argparse.Namespace) -> int:
         f"{total / our_time:8.1f}  this engine{', in CUDA graphs' if engine.graphs else ''} "
         f"({their_time / our_time:.2f}x)"
     )
+    if engine.device.type != "cpu":
+        print("On this device, attention, the cache write and sampling are slow composites.")
     return 0
 
 

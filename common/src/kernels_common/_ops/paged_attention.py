@@ -1,10 +1,11 @@
 """Attention over a paged KV cache, for any mix of decodes and prefill chunks."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor, float32
+from typing_extensions import Unpack
 
 from .._checks import INDICES, INT32_MAX, Arg, refuse_shape
 from .._examples import Arguments, Data, Examples
@@ -21,6 +22,60 @@ MAX_HEAD_SIZE = 576
 _NO_WINDOW = INT32_MAX
 # The reference holds the scores of this many keys at a time.
 _KEYS_AT_ONCE = 256
+
+
+class _Options(TypedDict, total=False):
+    max_query_len: int | None
+    scale: float | None
+    causal: bool
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None
+    k_scale: Tensor | float | None
+    v_scale: Tensor | float | None
+    out: Tensor | None
+
+
+@overload
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    query_starts: Tensor | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+
+
+@overload
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    query_starts: Tensor | None = None,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    query_starts: Tensor | None = None,
+    *,
+    return_lse: bool,
+    **options: Unpack[_Options],
+) -> Any: ...
 
 
 def paged_attention(
@@ -41,7 +96,7 @@ def paged_attention(
     v_scale: Tensor | float | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Returns each query's attention over its sequence's keys, `[tokens, heads, value_size]`.
 
     Queries are the last positions of their sequence, so their own keys must be in the cache. One
@@ -90,7 +145,7 @@ def paged_attention(
         softcap or 0.0,
         hint,
     )
-    return (out, lse) if return_lse else out
+    return out if lse is None else (out, lse)
 
 
 def _example(
