@@ -50,7 +50,8 @@ def test_every_kernel_is_there_for_every_target_and_as_spirv(kernels, tmp_path):
         re.search(r"EntryINS_(?:12_GLOBAL__N_1)?(\d+)(\w+)", name).groups() for name in copies
     }
     found = {rest[: int(length)] for length, rest in families}
-    assert found == host.kernels_in("common/csrc/portable")
+    # Only LoRA on matrix units sorts its tokens.
+    assert found == host.kernels_in("common/csrc/portable") - {"SortTiles"}
 
 
 def test_every_kernel_can_have_1024_threads_in_sub_groups_of_16(kernels):

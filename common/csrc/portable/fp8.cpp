@@ -36,7 +36,8 @@ struct Stream : Kernel {
   }
 
   DEVICE void store(const Work& work, float scale) const {
-    with_reciprocal(scale, [&](auto times) {
+    // icpx would leave this a real call, which the SYCL CPU device makes on a misaligned stack.
+    with_reciprocal(scale, [&](auto times) __attribute__((always_inline)) {
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
         if (i * grid.span() < work.reach)
