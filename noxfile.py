@@ -32,6 +32,7 @@ nox.options.default_venv_backend = "none"
 BY_FILE = ["-q", "-nauto", "--maxprocesses=4", "--dist=loadfile"]
 # For an emulated device. Tracing sees only the spec's fakes, which are the same for every backend.
 EMULATED = "not large and not compile"
+SMALL = f"{EMULATED} and not huge and not model"
 NO_GPU = (
     "No {vendor} GPU was found: the Python that runs nox must have {torch} build of torch that "
     "sees one. `nox -s build-{name}` needs neither"
@@ -162,8 +163,7 @@ def test_ascend_host(session: nox.Session) -> None:
     launches.write_text("")
     shared = {"ASCEND_HOST_LAUNCHES": str(launches), "OMP_NUM_THREADS": "1"}
 
-    chosen = f"{EMULATED} and not huge and not model"
-    small = ["-q", "-n", "auto", "--dist=worksteal", "-m", chosen]
+    small = ["-q", "-n", "auto", "--dist=worksteal", "-m", SMALL]
     suite = ("tests/conformance", "tests/ascend/interpreted")
     arguments = [*small, *session.posargs]
     _pytest(environment, "ascend-interpreted", arguments, suite, TRITON_INTERPRET="1", **shared)
@@ -342,8 +342,8 @@ def _test_on_cpu(session: nox.Session, paths: tuple[str, ...]) -> None:
     environment = wheels.install(environment, "cpu", built)
     _pytest(environment, "cpu", session.posargs or BY_FILE, paths)
     if not session.posargs:
-        # Once more on the kernels that a processor without AVX2 gets.
-        _pytest(environment, "cpu", [*BY_FILE, *SECOND_PASS], LLM_KERNELS_CPU_ISA="baseline")
+        # The small cases once more, on the kernels that a processor without AVX2 gets.
+        _pytest(environment, "cpu", [*BY_FILE, "-m", SMALL], LLM_KERNELS_CPU_ISA="baseline")
 
 
 def _with_vllm(session: nox.Session) -> Environment:

@@ -53,6 +53,7 @@ def test_table(op, changes, error, device):
     assert verdict(op, changes, device) == error
 
 
+@pytest.mark.large
 @every_op
 def test_tracing_gives_the_same_errors(op, device):
     def fake(spec):
@@ -68,6 +69,7 @@ def test_tracing_gives_the_same_errors(op, device):
             assert refusal(ALL_OPS[op].overload, *args) == f"{ALL_OPS[op].public_name}: {error}"
 
 
+@pytest.mark.large
 @every_op
 def test_checks_take_a_token_count_that_depends_on_data(op, device):
     """Any branch on such a size raises, so this shows that no check specialises the count."""
@@ -85,6 +87,7 @@ def test_checks_take_a_token_count_that_depends_on_data(op, device):
     assert not tokens.node.expr.is_number
 
 
+@pytest.mark.large
 @every_op
 def test_dtypes(op, device):
     allowed = {dtype for p in ALL_OPS[op].parameters if p.tensor for dtype in p.tensor.dtypes}
@@ -175,6 +178,7 @@ def _random_change(value, rng):
     return t(value.dtype, *shape)
 
 
+@pytest.mark.large
 @every_op
 def test_random_changes_get_the_same_verdict(op, device):
     """With several faults at once, both sides must also name the same one first."""

@@ -72,6 +72,7 @@ def errors_for_bad_entries(device):
     return errors
 
 
+@pytest.mark.large
 def test_checked_mode_names_the_first_bad_entry_and_writes_nothing(device):
     errors = run_fresh(errors_for_bad_entries, device, LLM_KERNELS_CHECK="1")
     for error, (_, argument, value) in zip(errors, BAD_ENTRIES, strict=True):
@@ -95,6 +96,7 @@ def test_a_worker_forked_after_import_can_use_the_device(device):
     assert run_fresh(exit_code_of_a_forked_worker, device) == 0
 
 
+@pytest.mark.large
 def test_a_bad_setting_of_the_backend_fails_the_import(pytestconfig):
     backend = pytestconfig.getoption("backend")
     variable = {"cpu": "LLM_KERNELS_CPU_ISA", "cuda": "LLM_KERNELS_CUDA_ARCH"}.get(

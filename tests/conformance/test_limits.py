@@ -102,6 +102,27 @@ def rank(op, size):
     return {"weights": a, "out": low_rank} if "shrink" in op else {"weights": b, "input": low_rank}
 
 
+def attention_sizes(size, value_size):
+    keys, values = (t(FP8, 2, 4, 2, n) for n in (size, value_size))
+    rows = {"query": t(float16, 6, 4, size), "out": t(float16, 6, 4, value_size)}
+    return rows | {"key_cache": keys, "value_cache": values}
+
+
+def page_size(op, size):
+    cache = t(FP8, 0, size, 2, 8)
+    return {"key_cache": cache, "value_cache": cache}
+
+
+def table_width(op, width):
+    """With no tokens, since a composite walks the whole table."""
+    sequences = tensor_specs(op)["seq_lens"].shape[0]
+    return tokens(op, 0) | {"block_table": t(int32, sequences, width, strides=(0, 0))}
+
+
+def vocabulary(op, size):
+    return tokens(op, 1) | {"logits": t(float16, 1, size)}
+
+
 def above(number):
     return math.nextafter(number, math.inf)
 
@@ -170,6 +191,31 @@ LIMITS = {
     "Dimensions in a norm or an activation": [
         ("rms_norm fused_add_rms_norm silu_and_mul gelu_and_mul", dimensions, [(1, 0), (4, 5)],
          "input must have shape .* of 1 to 4 dimensions"),
+    ],
+    "Head sizes in `paged_attention`": [
+        ("paged_attention", lambda op, n: attention_sizes(n, 8), [(1, 0), (576, 577)],
+         "query must have a size from 1 to 576"),
+        ("paged_attention", lambda op, n: attention_sizes(8, n), [(1, 0), (576, 577)],
+         "value_cache must have a value_size from 1 to 576"),
+    ],
+    "`window`, the page size in `paged_attention`, and its table's width": [
+        ("paged_attention", scalar("window"), SIZE, f"window must be from 1 to {INT32_MAX}"),
+        ("paged_attention", page_size, SIZE,
+         f"key_cache must have a page_size from 1 to {INT32_MAX}"),
+        ("paged_attention", table_width, COUNT,
+         f"block_table must have at most {INT32_MAX} columns"),
+    ],
+    "Vocabulary in `sample`": [
+        ("sample", vocabulary, [(1, 0), (2**20, 2**20 + 1)],
+         f"logits must have a vocabulary from 1 to {2**20}"),
+    ],
+    "A number given as `temperature`": [
+        ("sample", scalar("shared_temperature"), [(0.0, below(0)), FINITE],
+         "temperature must be finite and not negative"),
+    ],
+    "A number given as `top_p` or `min_p`": [
+        ("sample", scalar(f"shared_{name}"), [(0.0, below(0)), (1.0, above(1))],
+         f"{name} must be from 0 to 1") for name in ("top_p", "min_p")
     ],
     "LoRA rank": [
         (LORA, rank, [(1, 0), (512, 513)], r"\S+ must have a rank from 1 to 512"),

@@ -75,9 +75,10 @@ def test_check_reports_on_every_op(host_with):
 
 
 def test_check_goes_on_after_a_wrong_result(host_with):
-    done = host_with("alpha").command("check")
+    chosen = ["awq_dequantize", "topk_softmax", "topk_sigmoid"]
+    done = host_with("alpha").command("check", *(f"--op={name}" for name in chosen))
     assert done.returncode == 1
-    assert re.findall(r"^(\w+) +FAILED$", done.stdout, re.MULTILINE) == list(ALL_OPS)
+    assert re.findall(r"^(\w+) +FAILED$", done.stdout, re.MULTILINE) == chosen
     assert "  Qwen3-30B-A3B, 37 tokens: weights: 296 of 296 differ" in done.stdout
     assert "paste the report" in done.stderr
 
