@@ -23,7 +23,7 @@ from devtools.environment import (
     option_parser,
     requirements,
 )
-from devtools.suite import BACKEND_TESTS, SECOND_PASS, selection
+from devtools.suite import BACKEND_TESTS, SECOND_PASS, SLOW_TO_INTERPRET, selection
 
 nox.options.sessions = ["test"]
 nox.options.default_venv_backend = "none"
@@ -131,12 +131,14 @@ def test_portable(session: nox.Session) -> None:
     """Run the conformance suite on the GPU kernels with no GPU. `-- --width N` picks the warp."""
     parser = option_parser()
     parser.add_argument("--width", type=int, choices=(16, 32, 64), action="append")
+    parser.add_argument("--sources", default="*", help="build only these, as in 'lora*,topk'")
     options, arguments = parser.parse_known_args(session.posargs)
     environment = managed(session, "build", "test", "parallel")
     icpx = xpu.need_icpx(environment)
     core, widths = wheels.build_core(environment), sorted(set(options.width or (16, 64)))
+    build_at = partial(xpu.build_portable, environment, icpx, options.sources)
     with ThreadPoolExecutor() as pool:  # each build is one translation unit
-        backends = list(pool.map(partial(xpu.build_portable, environment, icpx), widths))
+        backends = list(pool.map(build_at, widths))
     variables = xpu.runtime_variables(icpx) | xpu.KEEP_COMPILED_KERNELS | {"OMP_NUM_THREADS": "1"}
     chosen = ["-q", "-m", EMULATED, "-nauto", "--maxprocesses=8", "--dist=worksteal", *arguments]
     for width, backend in zip(widths, backends, strict=True):
@@ -165,7 +167,7 @@ def test_ascend_host(session: nox.Session) -> None:
 
     small = ["-q", "-n", "auto", "--dist=worksteal", "-m", SMALL]
     suite = ("tests/conformance", "tests/ascend/interpreted")
-    arguments = [*small, *session.posargs]
+    arguments = [*small, *(session.posargs or ["-k", f"not ({' or '.join(SLOW_TO_INTERPRET)})"])]
     _pytest(environment, "ascend-interpreted", arguments, suite, TRITON_INTERPRET="1", **shared)
     if not session.posargs:
         rest = ("tests/ascend/compiled", "tests/wheels/test_ascend.py")

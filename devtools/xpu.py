@@ -111,10 +111,12 @@ def build(environment: Environment) -> Path:
     return wheels.build(environment.with_folder(ocloc.parent.parent), "kernels-xpu", CXX=str(icpx))
 
 
-def build_portable(environment: Environment, icpx: Path, width: int) -> Path:
-    """The tests' backend for the SYCL CPU device, with sub-groups of `width`."""
+def build_portable(environment: Environment, icpx: Path, sources: str, width: int) -> Path:
+    """The tests' backend for the SYCL CPU device, from the `sources`, which are comma-separated
+    patterns, and with sub-groups of `width`."""
     source, name = ROOT / "tests" / "portable", f"portable-{width}"
     variables = {"CXX": str(icpx), "LLM_KERNELS_SUB_GROUP": str(width)}
+    variables["LLM_KERNELS_SOURCES"] = sources
     folder = wheels.build_from(environment, source, name, **variables)
     return wheels.find(environment.session, folder, "kernels-portable")
 

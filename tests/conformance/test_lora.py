@@ -286,6 +286,15 @@ def test_low_rank_rows_outside_the_range_of_fp16(rig, segments, token_counts, ra
 
 
 @each_form
+def test_large_low_rank_values_beside_an_infinity(rig, segments):
+    """Were they rounded to infinities of both signs, the sum would be NaN."""
+    batch = random_batch(rig, 40, 1, segments)
+    low_rank = rig.tensor([1e7, -1e7, INF, 0] * 4).expand(40, 16)
+    b, base = (rig.tensor(1, torch.float16).expand(*shape) for shape in [(1, 64, 16), (40, 64)])
+    assert lora.expand(rig, batch, low_rank, b, base)[~batch.idle].eq(INF).all()
+
+
+@each_form
 @each_regime
 @pytest.mark.parametrize(
     ("x", "a", "b", "want"), [(40, 0.5, 2**-12, 320), (2**-20, 2**-20, 2**15, 2**-9)]
