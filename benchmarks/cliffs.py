@@ -10,6 +10,7 @@ import torch
 
 from kernels_common import ALL_OPS, Op
 from kernels_common._examples import Arguments, Data
+from kernels_common._tiers import tiers_of
 
 from .timing import on_device
 
@@ -67,6 +68,8 @@ def sweeps(op: Op, sms: int) -> Iterator[Sweep]:
             yield from lora_sweeps(op.name, tokens, sms)
         elif "columns" in options:
             yield Sweep("columns", widths(4096, 8), base)
+        elif "vocabulary" in options:
+            yield Sweep("vocabulary", widths(2**17), base)
         elif "head_size" in options:
             yield Sweep("head_size", widths(128, 2), base)
         elif "block_size" in options:
@@ -132,7 +135,8 @@ def main() -> int:
     import llm_kernels  # noqa: F401  (loads the backend)
 
     data, shown = Data(torch.device("cuda")), 0 if options.all else SHOWN_RATIO
-    return int(max(report(ALL_OPS[n], data, shown) for n in options.op or ALL_OPS) > MAX_RATIO)
+    kernels = [name for name, op in ALL_OPS.items() if tiers_of(op, "cuda") != ["composite"]]
+    return int(max(report(ALL_OPS[n], data, shown) for n in options.op or kernels) > MAX_RATIO)
 
 
 if __name__ == "__main__":

@@ -107,7 +107,8 @@ def _print(chosen: list[Case], results: list[_Times | str], device: torch.device
     speed_ups, failures = [], []
     for i, (case, result) in enumerate(zip(chosen, results, strict=True)):
         place = sum(earlier.op is case.op for earlier in chosen[:i])
-        label = {0: case.op.name, 1: f"[dim]  {case.name}"}.get(place, "")
+        mark = " (composite)" if tiers_of(case.op, device.type) == ["composite"] else ""
+        label = {0: case.op.name + mark, 1: f"[dim]  {case.name}"}.get(place, "")
         if isinstance(result, str):
             failures.append(f"{case.op.name} is wrong for {case}: {result}")
             table.add_row(label, str(case.tokens), "[red]WRONG")
