@@ -26,8 +26,7 @@ class Adapter:
 
     def __init__(self, name: str, source: str | Path) -> None:
         self.name = name
-        folder = locate(source, "adapter_config.json", "adapter_model.*")
-        self.config: dict[str, Any] = json.loads((folder / "adapter_config.json").read_text())
+        self.config: dict[str, Any] = json.loads(locate(source, "adapter_config.json").read_text())
         if (kind := self.config.get("peft_type")) != "LORA":
             raise self.error(f"its peft_type is {kind}, and only LORA is supported")
         if option := next(filter(self.config.get, UNSUPPORTED), None):
@@ -35,12 +34,11 @@ class Adapter:
         if (init := self.config.get("init_lora_weights", True)) not in PLAIN_INITS:
             raise self.error(f"init_lora_weights={init!r} needs altered base weights")
 
-        if (file := folder / "adapter_model.safetensors").is_file():
+        file = locate(source, "adapter_model.safetensors", "adapter_model.bin")
+        if file.suffix == ".safetensors":
             tensors = load_file(file)
-        elif (file := folder / "adapter_model.bin").is_file():
-            tensors = torch.load(file, map_location="cpu", weights_only=True)
         else:
-            raise self.error(f"{folder} has no adapter_model.safetensors or adapter_model.bin")
+            tensors = torch.load(file, map_location="cpu", weights_only=True)
         if not tensors:
             raise self.error(f"{file} holds no tensors")
         self.modules: dict[str, dict[str, Tensor]] = {}

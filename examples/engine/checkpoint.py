@@ -5,18 +5,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import load_file
 from torch import Tensor
 
 
-def locate(name: str | Path, *patterns: str) -> Path:
-    """A local folder, or else these files of a repository on the hub."""
-    if Path(name).is_dir():
-        return Path(name)
-    if isinstance(name, Path) or name.startswith((".", "/")):
-        raise FileNotFoundError(f"{name} is not a folder")
-    return Path(snapshot_download(name, allow_patterns=list(patterns)))
+def locate(source: str | Path, *names: str) -> Path:
+    """The first of these files that a local folder, or else a repository on the hub, has."""
+    local, cause = Path(source).is_dir(), ""
+    if not local and (isinstance(source, Path) or source.startswith((".", "/"))):
+        raise FileNotFoundError(f"{source} is not a folder")
+    for name in names:
+        try:
+            file = Path(source, name) if local else Path(hf_hub_download(str(source), name))
+        except EntryNotFoundError as error:
+            cause = f": {error}"
+        else:
+            if file.is_file():
+                return file
+    raise FileNotFoundError(f"cannot find {' or '.join(names)} in {source}{cause}")
 
 
 class Config:
@@ -58,21 +66,20 @@ class Checkpoint:
     """Hands out each tensor once, so that it can tell which ones the model did not take."""
 
     def __init__(self, name: str | Path, device: torch.device, dtype: torch.dtype | None) -> None:
-        folder = locate(name, "config.json")
         try:
-            self.config = Config(json.loads((folder / "config.json").read_text()))
+            self.config = Config(json.loads(locate(name, "config.json").read_text()))
         except KeyError as key:
             raise ValueError(f"the config.json of {name} lacks {key}") from None
         self.device = device
         self.dtype = dtype or (torch.float32 if device.type == "cpu" else self.config.dtype)
 
-        folder = locate(name, "model*.safetensors*")
-        files = {"model.safetensors"}
-        if (index := folder / "model.safetensors.index.json").is_file():
-            files = set(json.loads(index.read_text())["weight_map"].values())
+        files = [locate(name, "model.safetensors", "model.safetensors.index.json")]
+        if files[0].suffix == ".json":
+            shards = set(json.loads(files[0].read_text())["weight_map"].values())
+            files = [locate(name, shard) for shard in shards]
         self.tensors: dict[str, Tensor] = {}
         for file in files:
-            self.tensors |= load_file(folder / file)  # mapped, and read as each tensor is taken
+            self.tensors |= load_file(file)  # mapped, and read as each tensor is taken
 
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self.tensors:

@@ -8,9 +8,10 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import load_file, save_file
 
-from examples.engine import Engine, Request
+from examples.engine import Engine, Request, checkpoint
 from examples.engine import __main__ as command
 
 from . import no_sync, tiny
@@ -293,11 +294,30 @@ def test_an_unsupported_config(copied, changes, error):
         Engine(copied / "model")
 
 
+def test_each_file_comes_from_the_hub_by_name(saved, device, tmp_path, monkeypatch):
+    """Mirrors may not list a repository, and no two files need share a folder."""
+    base_model().save_pretrained(tmp_path, max_shard_size="100KB")
+    repositories = {"some/model": tmp_path, "some/adapter": saved[0] / "qv"}
+
+    def download(repository, name):
+        if not (file := repositories[repository] / name).is_file():
+            raise EntryNotFoundError("404")
+        (folder := tmp_path / "cache" / name).mkdir(parents=True, exist_ok=True)
+        return shutil.copy(file, folder)
+
+    monkeypatch.setattr(checkpoint, "hf_hub_download", download)
+    options = dict(device=device, dtype=torch.float32, graphs=False)
+    engine = Engine("some/model", {"qv": "some/adapter"}, **options)
+    assert_follows(engine, saved[1], [Request(PROMPTS[0], 5, adapter="qv")])
+    with pytest.raises(FileNotFoundError, match=r"cannot find config\.json in some/adapter: 404"):
+        Engine("some/adapter", **options)
+
+
 def test_missing_files_and_tensors(copied):
     with pytest.raises(FileNotFoundError, match="typo is not a folder"):
         Engine(copied / "typo")
     (copied / "all/adapter_model.safetensors").unlink()
-    with pytest.raises(ValueError, match=r"has no adapter_model\.safetensors"):
+    with pytest.raises(FileNotFoundError, match=r"cannot find adapter_model\.safetensors or"):
         Engine(copied / "model", {"all": copied / "all"})
     file = copied / "model/model.safetensors"
     save_file({k: v.clone() for k, v in load_file(file).items() if "lm_head" not in k}, file)
