@@ -6,6 +6,7 @@ from pathlib import Path
 
 from . import wheels
 from .environment import ROOT, Environment
+from .suite import selection
 
 _SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow"
 _BUILD = {
@@ -15,7 +16,7 @@ _BUILD = {
     "SKBUILD_INSTALL_STRIP": "false",
 }
 # Freed memory is held back to catch its use, which the test of threads would take for growth.
-_SUITE = ("tests/conformance", "-k", "not memory_does_not_grow")
+_SUITE = ("-k", "not memory_does_not_grow")
 # By instruction set. The huge cases take minutes here, and both sets share their index arithmetic.
 _CHOSEN = {"": "not model and not compile", "baseline": "not model and not compile and not huge"}
 _LONG_RUN = ("tests/conformance/test_properties.py", "--property-examples=100")
@@ -33,7 +34,7 @@ def test_cpu(environment: Environment) -> None:
         runs = [(*_SUITE, "-m", _CHOSEN[isa]), (*_LONG_RUN, f"--property-seed={seed}")]
         for arguments in [tuple(session.posargs)] if session.posargs else runs:
             # A report ends the process, so it would be lost if pytest captured the descriptor.
-            options = ("-q", "--backend=cpu", "--capture=sys", *arguments)
+            options = ("-q", *selection("cpu", ("tests/conformance",)), "--capture=sys", *arguments)
             installed.module("pytest", *options, LLM_KERNELS_CPU_ISA=isa, **variables)
 
 
