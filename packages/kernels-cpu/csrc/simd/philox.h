@@ -44,8 +44,9 @@ void philox(uint64_t key, uint64_t offset, uint32_t first, uint32_t* out) {
     const Words front = (a[v] & 0xffffffff) | b[v] << 32, back = (c[v] & 0xffffffff) | d[v] << 32;
     for (int half = 0; half < 2; ++half) {
       Words both = {};
-      for (int lane = 0; lane < kPerVector; ++lane) {
-        both[lane] = (lane % 2 ? back : front)[(half * kPerVector + lane) / 2];
+      for (int lane = 0; lane < kPerVector; lane += 2) {
+        const int counter = (half * kPerVector + lane) / 2;
+        both[lane] = front[counter], both[lane + 1] = back[counter];
       }
       store_bits(out + (2 * v + half) * kLanes, U32(both));
     }
