@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from kernels_common import OPS
+from kernels_common import ALL_OPS
 from llm_kernels import __version__
 
 from .host import DIST, ROOT
@@ -54,7 +54,7 @@ class Venv:
         self.pip("check")
         report = self.run("llm-kernels", "check")
         assert "\ncpu backend on cpu" in report
-        assert f"All {len(OPS)} ops agree." in report
+        assert f"All {len(ALL_OPS)} ops agree." in report
         return report
 
     @contextmanager
