@@ -67,7 +67,8 @@ class Context {
  public:
   int32_t device = 0;
   void* stream = nullptr;
-  bool early_launch = true;  // whether a kernel may overlap the one before it, or the one after
+  bool early_launch = true;      // whether a kernel may overlap the one before it, or the one after
+  bool batch_invariant = false;  // whether a token's bits must not depend on the rest of the call
 
   // Uninitialised device memory from torch's allocator, aligned to at least 64 bytes and good for
   // all work that this call puts on `stream`. Call it from the thread that called launch().

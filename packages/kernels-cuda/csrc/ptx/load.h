@@ -25,6 +25,19 @@ DEVICE void cp_async(Pack<T, 8>* to, const T* from, bool present) {
                : "memory");
 }
 
+// The same, where no more than the 128-byte line around `from` is wanted.
+DEVICE void cp_async_in_line(void* to, const void* from, bool present) {
+  const uint32_t address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
+               "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0)
+               : "memory");
+}
+
+// Unlike a load, this may precede the wait for the previous kernel.
+DEVICE void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPendingGroups>

@@ -12,6 +12,7 @@
 namespace llm_kernels {
 
 constexpr int kMaxCluster = 8;  // blocks; every GPU with clusters takes this many
+constexpr int kMaxSm90Cluster = 16;
 
 DEVICE uint32_t shared_address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
@@ -41,6 +42,12 @@ class Mbarrier {
   DEVICE void arrive() {
     LLM_KERNELS_ON_SM90(
         "mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Keeps the phase open until this thread's cp.async so far have landed. It is no arrival.
+  DEVICE void track_cp_async() {
+    LLM_KERNELS_ON_SM90(
+        "cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   // Arrives at this mbarrier's twin in the cluster's block `block`, which must not have exited.

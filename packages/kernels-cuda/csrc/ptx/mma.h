@@ -9,6 +9,24 @@ namespace llm_kernels {
 DEVICE int fragment_row() { return lane() / 4; }
 DEVICE int fragment_part() { return lane() % 4; }
 
+// ldmatrix: four matrices of 8 x 8 16-bit elements from shared memory, a word of each for a lane.
+// Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTransposed>
+DEVICE void load_matrices(uint32_t (&words)[4], const void* row) {
+  const uint32_t address = __cvta_generic_to_shared(row);
+#define LLM_KERNELS_LDMATRIX(modifier)                                                        \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])               \
+               : "r"(address)                                                                 \
+               : "memory")
+  if constexpr (kTransposed) {
+    LLM_KERNELS_LDMATRIX(".trans");
+  } else {
+    LLM_KERNELS_LDMATRIX("");
+  }
+#undef LLM_KERNELS_LDMATRIX
+}
+
 // sums[16 x 8] += left[16 x 16] * right[16 x 8]. A lane's sums are columns 2 * fragment_part() and
 // the next, of its row and then of the row 8 below.
 template <class T>

@@ -1,6 +1,7 @@
 // TMA: one thread copies a box of a tensor between global and shared memory. Only for sm90/.
 #pragma once
 
+#include "ptx/barrier.h"
 #include "ptx/mbarrier.h"
 #include "sm90/tensor_map.h"
 
@@ -36,9 +37,6 @@ template <int kRank>
 DEVICE void tma_prefetch_l2(const TensorMap<kRank>& map, Coordinates at) {
   LLM_KERNELS_TMA("cp.async.bulk.prefetch", "L2.global", "", 0, 0);
 }
-
-// Shows this thread's writes to shared memory to TMA and wgmma. A barrier then follows.
-DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <class T, int kRows, int kRank>
 DEVICE void tma_store(const SwizzledTile<T, kRows>& from, const TensorMap<kRank>& map,

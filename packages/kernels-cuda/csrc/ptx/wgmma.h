@@ -66,6 +66,12 @@ DEVICE void pin(float (&sums)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+template <int kCount>
+DEVICE void pin(uint32_t (&words)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(words[i])::"memory");
+}
+
 // A producer warpgroup hands registers to the consumers. The kernel must set kResidentBlocks, and
 // each role must be one branch of a single if.
 template <int kRegisters>
