@@ -10,7 +10,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from torch import bfloat16, float32, int32, int64
+from torch import bfloat16, float16, float32, int32, int64
 
 import llm_kernels as K
 from kernels_common._philox import philox
@@ -216,6 +216,69 @@ def test_random_rows(rig, draw, dtype, width):
         # Among so many tokens, rounding may move top-p's cut by one.
         slack = min(chances.values()) if "top_p" in settings and len(chances) > 5000 else 0
         assert_drawn_from(draw(row, 2, dtype, **settings), chances, every=False, slack=slack)
+
+
+def shaped_row(rig, shape, width):
+    """Rows on which the maxima of a kernel's chunks say much, little or nothing."""
+    noise, ids = rig.normal(width).cpu(), torch.arange(width)
+    return {
+        "peaked": noise * 3,
+        "flat": noise / 10 - 50,
+        "ties": noise.sign(),
+        "rising": ids * (12 / width),
+        "neighbours": torch.where((ids >= 70) & (ids < 80), noise / 2 + 14, noise),
+        "masked": torch.where(ids % 97 == 96, noise, torch.where(ids % 2 == 0, -INF, NAN)),
+    }[shape]
+
+
+@pytest.mark.parametrize("shape", ["peaked", "flat", "ties", "rising", "neighbours", "masked"])
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [
+        (5000, bfloat16),
+        (4501, float32),
+        pytest.param(140_008, float16, marks=pytest.mark.large),
+    ],
+)
+def test_rows_of_any_shape_draw_as_the_reference(rig, shape, width, dtype):
+    """Few or thousands of tokens are kept. A kernel need find top-p's cut only for a logprob."""
+    settings = [  # top_k, top_p, min_p
+        *((k, 1.0, 0.0) for k in (0, 2, 60, 300, width - 9)),
+        *((0, p, 0.0) for p in (0.003, 0.1, 0.7, 0.97)),
+        *((k, 0.6, 0.3) for k in (0, 40, 3001)),
+        (0, 1.0, 0.02),
+    ]
+    top_k, top_p, min_p = map(rig.tensor, zip(*settings, strict=True), (int32, float32, float32))
+    logits = shaped_row(rig, shape, width).to(rig.home, dtype).expand(len(settings), -1)
+    seeds = rig.integers(0, 2**62, len(settings), dtype=int64)
+    options = dict(seeds=seeds, temperature=0.8, top_k=top_k, top_p=top_p, min_p=min_p)
+    call = Call(K.sample, logits, **options, **PROCESSED)
+    (ids, logprobs), (want_ids, want_logprobs) = rig.run(call), rig.reference(call)
+    assert ids.tolist() == want_ids.tolist()
+    assert rig.run(Call(K.sample, logits, **options))[0].tolist() == want_ids.tolist()
+    # Among so many tokens, rounding may move top-p's cut by one.
+    slack = torch.where((top_p < 1) & (want_logprobs < -8), want_logprobs.exp(), 0)
+    assert ((logprobs - want_logprobs).abs() <= 1e-5 + slack).all()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("mode", ["raw", "processed"])
+def test_a_wide_row_has_the_same_bits_alone_and_among_more_rows_than_sms(rig, mode):
+    rows, width = 200, 40_000
+    padded = rig.normal(1, width + 1, dtype=bfloat16, std=2.0).to(rig.device)
+    tensors = dict(
+        seeds=torch.arange(rows),
+        top_k=torch.tensor([0, 0, 50, 9000]).repeat(rows // 4),
+        top_p=torch.tensor([1.0, 0.9, 0.2, 0.99, 0.5]).repeat(rows // 5),
+    )
+
+    def run(row, count):
+        options = {name: tensor[:count].to(rig.device) for name, tensor in tensors.items()}
+        return K.sample(row.expand(count, -1), return_logprobs=True, logprobs_mode=mode, **options)
+
+    whole = run(padded[:, 1:].clone(), rows)
+    for count in (1, 20):
+        assert_all_same_bits(run(padded[:, 1:], count), [result[:count] for result in whole])
 
 
 @pytest.mark.large

@@ -1,0 +1,226 @@
+// The tokens of a row that may be drawn, in two forms: a shortlist, or chunks that each pass reads
+// again. Both give the same results, since keys are distinct and masses are integers.
+#pragma once
+
+#include "sample_noise.h"
+#include "sample_team.h"
+
+namespace llm_kernels::sampling {
+
+constexpr int kIdBits = ceil_log2(kMaxVocabulary), kLastId = kMaxVocabulary - 1;
+
+struct alignas(8) Token {
+  float logit;
+  int32_t id;
+};
+
+// A token that ranks ahead of another has the larger key. A "cut" is the least key that is kept.
+using Key = uint64_t;
+
+// What is known of a row once its summaries have been read.
+struct Row {
+  Logits logits;
+  Philox philox;
+  Softmax softmax;
+  float floor;           // the least logit of a candidate
+  float min_log_weight;  // by min-p
+
+  // Without the bits that the type lacks, a selection takes fewer rounds.
+  DEVICE int unused_bits() const {
+    return logits.type == Float::bf16 ? 16 : logits.type == Float::f16 ? 13 : 0;
+  }
+
+  DEVICE Key key_of(Token token) const {
+    return Key{order_of(token.logit + 0.0f) >> unused_bits()} << kIdBits | (kLastId - token.id);
+  }
+
+  // At most the logit of any candidate that `cut` keeps.
+  DEVICE float floor_under(Key cut) const {
+    return device::fmax(floor, from_order(uint32_t(cut >> kIdBits) << unused_bits()));
+  }
+
+  DEVICE float score(Token token, uint32_t word) const {
+    const float z = softmax.log_weight(token.logit);
+    return z >= min_log_weight ? score_of(z, word) : -kInfinity;
+  }
+};
+
+// The best of the scores that a thread has seen; of equals, the one with the lowest id.
+class Leader {
+ public:
+  DEVICE void offer(float score, int32_t id) {
+    best_ = max(best_, uint64_t{order_of(score)} << 32 | uint32_t(kLastId - id));
+  }
+
+  DEVICE float warp_score_or(float least) const {
+    return from_order(device::warp_max(max(order_of(least), uint32_t(best_ >> 32))));
+  }
+
+  DEVICE Token winner(Team& team, const Logits& logits) const {
+    const int32_t id = kLastId - int32_t(uint32_t(team.max(best_)));
+    return {logits[id], id};
+  }
+
+ private:
+  uint64_t best_ = 0;
+};
+
+// The candidates in a list of chunks. Adjacent threads take adjacent octets of it.
+struct ListedChunks {
+  static constexpr int kChunkOctets = kChunk / Octet::kTokens;
+
+  const Row& row;
+  const uint16_t* chunks;
+  int32_t count;
+
+  DEVICE int32_t octets() const { return count * kChunkOctets; }
+
+  // Past the last octet, a token that is in no row.
+  DEVICE int32_t first_token(uint32_t octet) const {
+    if (octet >= uint32_t(octets())) return kMaxVocabulary;
+    return chunks[octet / kChunkOctets] * kChunk + octet % kChunkOctets * Octet::kTokens;
+  }
+
+  // Visits at least the candidates that `cut` keeps.
+  template <class Visit>
+  DEVICE void for_each(Key cut, Visit visit) const {
+    const float least = row.floor_under(cut);
+    for_octets([&](int32_t first, const float (&logits)[Octet::kTokens]) {
+#pragma unroll
+      for (int i = 0; i < Octet::kTokens; ++i) {
+        if (logits[i] >= least) visit(Token{logits[i], first + i});
+      }
+    });
+  }
+
+  // The token with the best score of those that `cut` keeps, which is known to reach `bar`. Only
+  // the few tokens whose bound reaches the warp's best so far get their exact score.
+  DEVICE Token draw(Team& team, Key cut, float bar) const {
+    const float least = row.floor_under(cut);
+    Leader leader;
+    for_octets([&](int32_t first, const float (&logits)[Octet::kTokens]) {
+      uint32_t words[Octet::kTokens], passed = 0;
+      row.philox.octet(first, words);
+#pragma unroll
+      for (int i = 0; i < Octet::kTokens; ++i) {
+        const float below_max = row.softmax.below_max(logits[i]);
+        const float bound = score_bound(below_max, row.softmax.scale, words[i]);
+        if (logits[i] >= least && bound >= bar) passed |= 1 << i;
+      }
+      for (; passed; passed &= passed - 1) {
+        const int chosen = device::first_lane(passed);
+        Token token{logits[0], first + chosen};
+        uint32_t word = words[0];
+#pragma unroll
+        for (int i = 1; i < Octet::kTokens; ++i) {
+          if (i == chosen) token.logit = logits[i], word = words[i];
+        }
+        if (row.key_of(token) >= cut) leader.offer(row.score(token, word), token.id);
+      }
+      bar = leader.warp_score_or(bar);
+    });
+    return leader.winner(team, row.logits);
+  }
+
+ private:
+  // A warp's lanes make the same number of visits. Each overlaps the load for the next.
+  template <class Visit>
+  DEVICE void for_octets(Visit visit) const {
+    Octet next[1] = {};
+    int32_t next_first = 0;
+#pragma unroll 1
+    for (int start = warp() * device::kWarp - device::threads(); start < octets();
+         start += device::threads()) {
+      const int32_t first = next_first;
+      float logits[Octet::kTokens];
+      row.logits.widen(next[0], logits);
+      next_first = first_token(start + device::threads() + lane());
+      row.logits.load(next, [&](int) { return next_first; });
+      if (start >= 0) visit(first, logits);
+    }
+  }
+};
+
+// Candidates in shared memory, with their scores. Thread i fills and visits entries i, i + threads
+// and so on.
+struct Shortlist {
+  static constexpr int kCapacity = 2048;
+
+  struct Shared {
+    Token tokens[kCapacity];
+    float scores[kCapacity];
+    int32_t count;  // starts at 0
+  };
+
+  const Row& row;
+  Shared& shared;
+  int32_t count = 0;
+
+  // Returns whether they fit.
+  DEVICE bool gather(const ListedChunks& source) {
+    if (source.count > kCapacity) return false;  // each chunk has a candidate
+    row.logits.with_fixed_type([&](const Logits& logits) { list_ids(source, logits); });
+    device::barrier();
+    count = shared.count;
+    if (count > kCapacity) return false;
+    for_entries([&](int i) {
+      const Token token{row.logits[shared.tokens[i].id], shared.tokens[i].id};
+      shared.tokens[i].logit = token.logit;
+      shared.scores[i] = row.score(token, row.philox.word(token.id));
+    });
+    return true;
+  }
+
+  template <class Visit>
+  DEVICE void for_each(Key, Visit visit) const {
+    for_entries([&](int i) { visit(shared.tokens[i]); });
+  }
+
+  DEVICE Token draw(Team& team, Key cut, float) const {
+    Leader leader;
+    for_entries([&](int i) {
+      const Token token = shared.tokens[i];
+      if (row.key_of(token) >= cut) leader.offer(shared.scores[i], token.id);
+    });
+    return leader.winner(team, row.logits);
+  }
+
+ private:
+  template <class Visit>
+  DEVICE void for_entries(Visit visit) const {
+#pragma unroll 1
+    for (int i = device::thread(); i < count; i += device::threads()) visit(i);
+  }
+
+  // A thread loads four octets at once, and notes their candidates in the bits of a word.
+  DEVICE void list_ids(const ListedChunks& source, const Logits& logits) const {
+    constexpr int kBatch = 32 / Octet::kTokens;
+#pragma unroll 1
+    for (int start = warp() * device::kWarp; start < source.octets();
+         start += kBatch * device::threads()) {
+      const auto first = [&](int n) {
+        return source.first_token(start + n * device::threads() + lane());
+      };
+      Octet octets[kBatch];
+      logits.load(octets, first);
+      uint32_t passed = 0;
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        float values[Octet::kTokens];
+        logits.widen(octets[n], values);
+#pragma unroll
+        for (int i = 0; i < Octet::kTokens; ++i) {
+          if (values[i] >= row.floor) passed |= 1u << (n * Octet::kTokens + i);
+        }
+      }
+      int32_t place = reserve(shared.count, device::count_lanes(passed));
+#pragma unroll 1
+      for (; passed && place < kCapacity; passed &= passed - 1) {
+        const uint32_t bit = device::first_lane(passed);
+        shared.tokens[place++].id = first(bit / Octet::kTokens) + bit % Octet::kTokens;
+      }
+    }
+  }
+};
+
+}  // namespace llm_kernels::sampling
