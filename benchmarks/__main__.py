@@ -22,6 +22,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--op", action="append", choices=list(WORKLOADS), help="only this op; may be repeated"
     )
+    parser.add_argument("--no-peers", action="store_true", help="time only ours")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument(
         "--out",
@@ -39,7 +40,9 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     options = parse()
-    contenders = ["ours", *peers.load(options.peers), *["compiled"] * (not options.no_compile)]
+    contenders = ["ours"]
+    if not options.no_peers:
+        contenders += [*peers.load(options.peers), *["compiled"] * (not options.no_compile)]
     print("Contenders:", *contenders, file=sys.stderr)
     record: report.Record = {
         "gpu": torch.cuda.get_device_name(),
@@ -48,23 +51,36 @@ def main() -> int:
         "results": [],
         "growth": {},
     }
+
+    def save() -> None:
+        (options.out / "results.json").write_text(json.dumps(record, indent=1))
+
     if "vllm" in contenders and not options.op:
         record.update(parity=differing_bytes(), host=host_times())
+    options.out.mkdir(parents=True)
+    failures = 0
     for name in options.op or WORKLOADS:
-        print(name, file=sys.stderr)
         workload = WORKLOADS[name]
         for shape in (*workload.shapes, *workload.odd_shapes):
-            record["results"].append(asdict(measure(workload, shape, contenders)))
+            try:
+                result = measure(workload, shape, contenders)
+            except RuntimeError as failure:
+                print(name, *shape, "FAILED:", peers.reason(failure), file=sys.stderr, flush=True)
+                failures += 1
+                continue
+            print(report.line(result, record), file=sys.stderr, flush=True)
+            failures += result.wrong is not None
+            record["results"].append(asdict(result))
+            save()
         if workload.fields.startswith("tokens"):
             record["growth"][name] = growth(workload)
 
-    options.out.mkdir(parents=True)
-    (options.out / "results.json").write_text(json.dumps(record, indent=1))
+    save()
     tables = report.tables(record)
     (options.out / "results.md").write_text(tables)
     report.plot(record, options.out / "speed-up.png")
     print(f"{tables}\nWritten to {options.out}")
-    return int(any(record.get("parity", {}).values()))
+    return int(failures > 0 or any(record.get("parity", {}).values()))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@
 """
 
 import importlib
-import importlib.util
 import lzma
 import subprocess
 import sys
@@ -26,18 +25,43 @@ _LIBRARIES = (
     "sgl_kernel/sm90/common_ops.abi3.so",
 )
 _LORA = "vllm.lora.ops.triton_ops"
+# These are not packed: vLLM's FlashAttention 3 and Triton kernels, FlashInfer, and torch's argmax.
+_LOADED_ON_USE = ("flash3", "triton", "flashinfer", "argmax")
 
 
 def load(packed: Path | None) -> list[str]:
     """Loads the peers from the folder `packed`, or else the installed ones, and names them."""
     if packed is None:
         for module in ("vllm._custom_ops", "sgl_kernel"):
-            if importlib.util.find_spec(module.partition(".")[0]):
-                importlib.import_module(module)
+            try:
+                imported(module)
+            except ImportError as failure:
+                print(f"Left out: {failure}", file=sys.stderr)
     else:
         _load_packed(packed)
     witnesses = {"vllm": torch.ops._C, "sglang": torch.ops.sgl_kernel}
-    return [name for name, ops in witnesses.items() if hasattr(ops, "rotary_embedding")]
+    found = [name for name, ops in witnesses.items() if hasattr(ops, "rotary_embedding")]
+    return [*found, *["vllm_fused"] * ("vllm" in found), *_LOADED_ON_USE]
+
+
+def imported(name: str) -> Any:
+    """A peer's module. An import that fails is not tried again, since it may take seconds."""
+    module = _import(name)
+    if isinstance(module, str):
+        raise ImportError(f"cannot import {name}: {module}")
+    return module
+
+
+def reason(failure: Exception) -> str:
+    return str(failure).strip().partition("\n")[0] or type(failure).__name__
+
+
+@cache
+def _import(name: str) -> ModuleType | str:
+    try:
+        return importlib.import_module(name)
+    except Exception as failure:
+        return reason(failure)
 
 
 @cache

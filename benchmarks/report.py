@@ -18,6 +18,17 @@ def speed_up(times: dict[str, float]) -> float:
     return min(time for contender, time in times.items() if contender != "ours") / times["ours"]
 
 
+def line(result: Result, record: Record) -> str:
+    """One case's times with a plain kernel between launches, to show during the run."""
+    times = result.separated
+    share, tflops = _rates(result, record)
+    words = [result.op, ",".join(map(str, result.shape))]
+    words += [f"{name}={time:.1f}" for name, time in times.items()]
+    words += [f"{speed_up(times):.2f}x"] if len(times) > 1 else []
+    words += [f"{share} of bandwidth", *[f"{tflops} TFLOP/s"] * bool(tflops)]
+    return " ".join(words) + (f" WRONG: {result.wrong}" if result.wrong else "")
+
+
 def tables(record: Record) -> str:
     parts = [f"{record['gpu']}, torch {record['torch']}, {record['bandwidth'] / 1e6:.2f} TB/s."]
     by_op = _by_op(record)
@@ -29,33 +40,14 @@ def tables(record: Record) -> str:
         "Odd",
         "Worst case",
         "Separated",
+        "Separated, standard",
+        "Separated, worst",
         "Bandwidth",
         "Growth",
     ]
     parts.append(_table(headers, summary))
     for op, results in by_op.items():
-        names = list(dict.fromkeys(name for result in results for name in result.chained))
-        rows = [
-            [
-                " ".join(map(str, result.shape)),
-                *(
-                    f"{result.chained[name]:.2f}" if name in result.chained else ""
-                    for name in names
-                ),
-                *(
-                    f"{speed_up(times):.2f}x" if len(times) > 1 else ""
-                    for times in (result.chained, result.separated)
-                ),
-            ]
-            for result in results
-        ]
-        shape = f"{op}: {WORKLOADS[op].fields}"
-        parts.append(_table([shape, *names, "Speed-up", "Separated"], rows))
-        parts += [
-            f"Left out of {result.shape}: {peer}, {why}"
-            for result in results
-            for peer, why in result.left_out.items()
-        ]
+        parts += [_cases(op, results, record), *_notes(results)]
     if host := record.get("host"):
         rows = [[op, f"{t['ours']:.1f}", f"{t['vllm']:.1f}"] for op, t in host.items()]
         parts.append(_table(["Host microseconds per eager call", "ours", "vllm"], rows))
@@ -67,11 +59,11 @@ def tables(record: Record) -> str:
 
 def plot(record: Record, path: Path) -> None:
     """One panel per op: each case's speed-up against its first size."""
-    from matplotlib.figure import Figure
-
     contested = _contested(_by_op(record))
     if not contested:
         return
+    from matplotlib.figure import Figure
+
     columns = min(len(contested), 5)
     rows = -(-len(contested) // columns)
     figure = Figure(figsize=(2.8 * columns, 1.8 * rows + 0.7), layout="constrained")
@@ -118,8 +110,47 @@ def _summary(op: str, results: list[Result], record: Record) -> list[str]:
         mean(r.chained for r in results if r.odd),
         f"{min(speed_up(r.chained) for r in results):.2f}x",
         mean(r.separated for r in results),
+        mean(r.separated for r in results if not r.odd),
+        f"{min(speed_up(r.separated) for r in results):.2f}x",
         f"{min(shares):.0%}" if shares else "",
         f"{growth:.1f}x" if growth else "",
+    ]
+
+
+def _rates(result: Result, record: Record) -> tuple[str, str]:
+    """Our share of the bandwidth and our TFLOP/s, with a plain kernel between launches."""
+    time = result.separated["ours"]
+    share = result.moved / time / record["bandwidth"]
+    return f"{share:.0%}", f"{result.flops / time / 1e6:.0f}" if result.flops else ""
+
+
+def _cases(op: str, results: list[Result], record: Record) -> str:
+    """A contender's cell has its microseconds back to back, then separated."""
+    names = list(dict.fromkeys(name for result in results for name in result.chained))
+    rows = [
+        [
+            " ".join(map(str, r.shape)),
+            *(
+                f"{r.chained[n]:.2f} / {r.separated[n]:.2f}" if n in r.chained else ""
+                for n in names
+            ),
+            *(f"{speed_up(t):.2f}x" if len(t) > 1 else "" for t in (r.chained, r.separated)),
+            *_rates(r, record),
+        ]
+        for r in results
+    ]
+    shape = f"{op}: {WORKLOADS[op].fields}"
+    return _table([shape, *names, "Speed-up", "Separated", "Bandwidth", "TFLOP/s"], rows)
+
+
+def _notes(results: list[Result]) -> list[str]:
+    shapes: dict[str, list[Sequence[Any]]] = {}
+    for result in results:
+        for peer, why in result.left_out.items():
+            shapes.setdefault(f"{peer}, {why}", []).append(result.shape)
+    return [f"WRONG at {r.shape}: {r.wrong}" for r in results if r.wrong] + [
+        f"Left out of {cases[0] if len(cases) == 1 else f'{len(cases)} cases'}: {why}"
+        for why, cases in shapes.items()
     ]
 
 

@@ -13,23 +13,30 @@ REPLAYS = 13
 FEWEST_LAUNCHES = 24
 
 
-def on_device(calls: Sequence[Call], between: Call | None = None) -> float:
+def on_device(
+    calls: Sequence[Call],
+    between: Call | None = None,
+    fewest_launches: int = FEWEST_LAUNCHES,
+    replays: int = REPLAYS,
+) -> float:
     """The median time of one call, in a graph that takes `calls` in turn.
 
     Each call is followed by `between`, whose time is included.
     """
-    launches = len(calls) * -(-FEWEST_LAUNCHES // len(calls))
+    launches = len(calls) * -(-fewest_launches // len(calls))
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         graph.capture_begin()
-        for call in islice(cycle(calls), launches):
-            call()
-            if between:
-                between()
-        graph.capture_end()
+        try:
+            for call in islice(cycle(calls), launches):
+                call()
+                if between:
+                    between()
+        finally:
+            graph.capture_end()
         # The host queues all replays ahead, so that none waits for it.
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
         graph.replay()
         for mark in marks:
             graph.replay()

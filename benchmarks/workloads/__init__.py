@@ -1,6 +1,6 @@
 """The ops under test, each with its shapes and contenders."""
 
-from . import activation, awq, fp8, lora, moe, norm, rotary
+from . import activation, attention, awq, fp8, kv_cache, lora, moe, norm, rotary, sample
 from .base import Workload
 
 __all__ = ["WORKLOADS", "Workload"]
@@ -29,5 +29,8 @@ WORKLOADS: dict[str, type[Workload]] = {
         norm.AddNormFp8,
         activation.SiluFp8,
         moe.Route,
+        attention.Attention,
+        kv_cache.NormRotaryCache,
+        sample.Sample,
     )
 }
