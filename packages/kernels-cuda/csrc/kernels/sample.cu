@@ -1,7 +1,8 @@
 // Two launches. The first streams the logits through all SMs and summarizes each chunk of 64. In
 // the second a block takes a row, finds from its summaries the few chunks that can matter, and
 // reads only those again.
-#include "sample_chunks.h"
+#include <cfloat>
+
 #include "sample_select.h"
 #include "sample_summarize.h"
 
@@ -22,12 +23,11 @@ struct Drawn {
 };
 
 struct Draw : Kernel {
-  static constexpr int kThreads = kMaxThreads, kResidentBlocks = 1;
+  static constexpr int kThreads = kTeamThreads, kResidentBlocks = 2;
   struct Shared {
     Team::Shared team;
     Shortlist::Shared shortlist;
-    int32_t chunk_count;
-    uint16_t chunks[kMaxVocabulary / kChunk];  // last, as only a row's worth is allocated
+    Chunks::Shared chunks;
   };
 
   SampleArgs args;
@@ -37,9 +37,9 @@ struct Draw : Kernel {
   DEVICE void operator()(Shared& shared) const {
     const int64_t row = device::block();
     Team team(shared.team);
-    if (device::thread() == 0) shared.chunk_count = shared.shortlist.count = 0;
+    if (device::thread() == 0) shared.shortlist.found = 0;
     const Logits logits(args, row, args.type, whole_octets);
-    const Chunks chunks(summaries, row, team);
+    const Chunks chunks(shared.chunks, team, summaries, row);
     constexpr Pairing pairing{true};
     pairing.second_awaits_inputs();
     const Philox philox(args, row);
@@ -49,27 +49,21 @@ struct Draw : Kernel {
     const Softmax softmax{chunks.max(), settings.scale};
     if (softmax.max == -kInfinity) return write(row, 0, -kInfinity);
     Drawn drawn = settings.method == Method::greedy
-                      ? take_best(team, chunks, logits, softmax.max)
-                      : draw(shared, team, chunks, logits, philox, settings, softmax);
+                      ? Drawn{{softmax.max, chunks.first_at(softmax.max)}, mass_of(1)}
+                      : draw(shared.shortlist, team, chunks, logits, philox, settings, softmax);
     if (!args.logprobs.data) return write(row, drawn.token.id, 0);
 
     const Softmax reported{softmax.max, settings.logprob_scale};
     if (settings.logprob_of_all) {
-      const float* sums = summaries.logprob_sums + row * summaries.chunks;
-      drawn.mass = chunks.mass(reported, [&](int32_t index, Summary) { return sums[index]; });
+      drawn.mass = chunks.mass(reported, summaries.logprob_sums + row * summaries.chunks);
     }
     write(row, drawn.token.id,
           reported.log_weight(drawn.token.logit) - logf(float(drawn.mass) / kMassScale));
   }
 
-  static DEVICE Drawn take_best(Team& team, const Chunks& chunks, const Logits& logits, float max) {
-    const int32_t id = chunks.first_with(max) * kChunk + device::thread();
-    const bool found = device::thread() < kChunk && id < logits.vocabulary && logits[id] == max;
-    return {{max, int32_t(~team.max(found ? ~uint32_t(id) : 0))}, mass_of(1)};
-  }
-
-  DEVICE Drawn draw(Shared& shared, Team& team, const Chunks& chunks, const Logits& logits,
-                    const Philox& philox, const Settings& settings, const Softmax& softmax) const {
+  DEVICE Drawn draw(Shortlist::Shared& shared, Team& team, const Chunks& chunks,
+                    const Logits& logits, const Philox& philox, const Settings& settings,
+                    const Softmax& softmax) const {
     const Method method = settings.method;
     const bool has_top_p = settings.top_p < 1;
     const float min_log_weight =
@@ -78,31 +72,39 @@ struct Draw : Kernel {
     // Top-p after top-k weighs the tokens that min-p drops, too.
     constexpr float kRounding = 0.01f;
     const float least = method == Method::top_k && has_top_p ? -kInfinity : min_log_weight;
-    float reach = (kRounding - device::fmax(least, kMinLogWeight)) / softmax.scale;
+    float reach = (kRounding - device::fmax(least, kMinLogWeight)) * settings.temperature;
     float bar = kMinNoise;  // which the best token's score reaches
     Mass total = 0;
     if (method == Method::top_k) {
       reach = device::fmin(reach, chunks.top_k_reach(softmax, settings.top_k));
     } else if (method == Method::top_p) {
-      total = chunks.mass(softmax, [](int32_t, Summary chunk) { return chunk.measure; });
-      reach = device::fmin(reach, chunks.top_p_reach(softmax, settings.top_p, total));
+      reach = device::fmin(reach, chunks.top_p_reach(softmax, settings, total));
     } else if (method == Method::unfiltered) {
       bar += chunks.score_bound(softmax);
     }
     const float floor =
         softmax.max == kInfinity ? kInfinity : device::fmax(softmax.max - reach, -FLT_MAX);
-    chunks.list(shared.chunks, shared.chunk_count, [&](Summary chunk) {
-      return method == Method::unfiltered ? Chunks::score_bound(softmax, chunk) >= bar
-                                          : chunk.max >= floor;
-    });
-    device::barrier();
-
     const Row row{logits, philox, softmax, floor, min_log_weight};
-    const ListedChunks listed{row, shared.chunks, shared.chunk_count};
-    if (method == Method::unfiltered) return {listed.draw(team, 0, bar), 0};
-    Shortlist shortlist{row, shared.shortlist};
-    return shortlist.gather(listed) ? filter_and_draw(team, shortlist, settings, total)
-                                    : filter_and_draw(team, listed, settings, total);
+
+    ChunkList list;
+    if (method == Method::unfiltered) {
+      list = chunks.list([&](Summary chunk) {
+        return chunk.score_bound(softmax) >= bar ? Part::any : Part::none;
+      });
+      return {ListedChunks{row, list.indices, list.count}.draw(team, 0, bar), 0};
+    }
+    if (method == Method::top_p) {
+      const float least_weight = softmax.weight(floor);
+      list = chunks.list([&](Summary chunk) {
+        const bool single = chunk.rest_is_below(softmax, least_weight);
+        return chunk.max < floor ? Part::none : single ? Part::best_token : Part::any;
+      });
+    } else {
+      list = chunks.list([&](Summary chunk) { return chunk.max < floor ? Part::none : Part::any; });
+    }
+    Shortlist shortlist{row, shared};
+    if (shortlist.gather(chunks, list)) return filter_and_draw(team, shortlist, settings, total);
+    return filter_and_draw(team, ListedChunks{row, list.indices, list.count}, settings, total);
   }
 
   // `total` is the row's mass, for Method::top_p.
@@ -172,7 +174,7 @@ void summarize(const SampleArgs& args, const Summaries& summaries, bool whole_oc
 
 void launch(const SampleArgs& args, Context& context) {
   using namespace sampling;
-  const int32_t chunks = int32_t(ceil_div(args.vocabulary, kChunk));
+  const int32_t chunks = int32_t(round_up(ceil_div(args.vocabulary, kChunk), 2));
   const size_t each = sizeof(Summary) + (args.logprobs.data ? sizeof(float) : 0);
   auto* scratch = static_cast<Summary*>(context.scratch(args.rows * chunks * each));
   const Summaries summaries{scratch, reinterpret_cast<float*>(scratch + args.rows * chunks),
@@ -185,11 +187,9 @@ void launch(const SampleArgs& args, Context& context) {
                                                : summarize<Float::f32>;
   first(args, summaries, whole_octets, context);
 
-  // An SM's registers hold one full block, or two of half the size.
-  const bool full = args.rows <= sm_count(context) && chunks > kBins;
-  const size_t unused = (kMaxVocabulary / kChunk - chunks) * sizeof(uint16_t);
-  device::launch(Draw{{}, args, summaries, whole_octets},
-                 {args.rows, full ? kMaxThreads : kBins, sizeof(Draw::Shared) - unused}, context);
+  const size_t shared_bytes = sizeof(Draw::Shared) - Chunks::Shared::unused_bytes(chunks);
+  device::launch(Draw{{}, args, summaries, whole_octets}, {args.rows, Draw::kThreads, shared_bytes},
+                 context);
 }
 
 }  // namespace llm_kernels

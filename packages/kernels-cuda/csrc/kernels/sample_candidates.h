@@ -2,17 +2,12 @@
 // again. Both give the same results, since keys are distinct and masses are integers.
 #pragma once
 
+#include "sample_chunks.h"
 #include "sample_noise.h"
-#include "sample_team.h"
 
 namespace llm_kernels::sampling {
 
 constexpr int kIdBits = ceil_log2(kMaxVocabulary), kLastId = kMaxVocabulary - 1;
-
-struct alignas(8) Token {
-  float logit;
-  int32_t id;
-};
 
 // A token that ranks ahead of another has the larger key. A "cut" is the least key that is kept.
 using Key = uint64_t;
@@ -48,17 +43,25 @@ struct Row {
 // The best of the scores that a thread has seen; of equals, the one with the lowest id.
 class Leader {
  public:
-  DEVICE void offer(float score, int32_t id) {
-    best_ = max(best_, uint64_t{order_of(score)} << 32 | uint32_t(kLastId - id));
+  // The winner's tag is returned with its id.
+  static constexpr int kTagBits = 32 - kIdBits;
+
+  struct Winner {
+    int32_t id, tag;
+  };
+
+  DEVICE void offer(float score, int32_t id, uint32_t tag = 0) {
+    best_ =
+        max(best_, uint64_t{order_of(score)} << 32 | (uint32_t(kLastId - id) << kTagBits | tag));
   }
 
   DEVICE float warp_score_or(float least) const {
     return from_order(device::warp_max(max(order_of(least), uint32_t(best_ >> 32))));
   }
 
-  DEVICE Token winner(Team& team, const Logits& logits) const {
-    const int32_t id = kLastId - int32_t(uint32_t(team.max(best_)));
-    return {logits[id], id};
+  DEVICE Winner winner(Team& team) const {
+    const uint32_t word = uint32_t(team.max(best_));
+    return {kLastId - int32_t(word >> kTagBits), int32_t(word % (1 << kTagBits))};
   }
 
  private:
@@ -119,7 +122,8 @@ struct ListedChunks {
       }
       bar = leader.warp_score_or(bar);
     });
-    return leader.winner(team, row.logits);
+    const int32_t id = leader.winner(team).id;
+    return {row.logits[id], id};
   }
 
  private:
@@ -129,12 +133,12 @@ struct ListedChunks {
     Octet next[1] = {};
     int32_t next_first = 0;
 #pragma unroll 1
-    for (int start = warp() * device::kWarp - device::threads(); start < octets();
-         start += device::threads()) {
+    for (int start = warp() * device::kWarp - kTeamThreads; start < octets();
+         start += kTeamThreads) {
       const int32_t first = next_first;
       float logits[Octet::kTokens];
       row.logits.widen(next[0], logits);
-      next_first = first_token(start + device::threads() + lane());
+      next_first = first_token(start + kTeamThreads + lane());
       row.logits.load(next, [&](int) { return next_first; });
       if (start >= 0) visit(first, logits);
     }
@@ -145,27 +149,32 @@ struct ListedChunks {
 // and so on.
 struct Shortlist {
   static constexpr int kCapacity = 2048;
+  static_assert(kCapacity <= 1 << Leader::kTagBits);
 
   struct Shared {
     Token tokens[kCapacity];
     float scores[kCapacity];
-    int32_t count;  // starts at 0
+    int32_t found;  // by list_ids(); starts at 0
   };
 
   const Row& row;
   Shared& shared;
   int32_t count = 0;
 
-  // Returns whether they fit.
-  DEVICE bool gather(const ListedChunks& source) {
-    if (source.count > kCapacity) return false;  // each chunk has a candidate
-    row.logits.with_fixed_type([&](const Logits& logits) { list_ids(source, logits); });
+  // Returns whether they fit. A chunk with a single candidate need not be read.
+  DEVICE bool gather(const Chunks& chunks, const ChunkList& list) {
+    if (list.count > kCapacity) return false;  // each chunk has a candidate
+    const ListedChunks others{row, list.indices + list.singles, list.count - list.singles};
+    row.logits.with_fixed_type(
+        [&](const Logits& logits) { list_ids(others, logits, list.singles); });
     device::barrier();
-    count = shared.count;
+    count = list.singles + shared.found;
     if (count > kCapacity) return false;
     for_entries([&](int i) {
-      const Token token{row.logits[shared.tokens[i].id], shared.tokens[i].id};
-      shared.tokens[i].logit = token.logit;
+      const Token token = i < list.singles
+                              ? chunks.best_token(list.indices[i])
+                              : Token{row.logits[shared.tokens[i].id], shared.tokens[i].id};
+      shared.tokens[i] = token;
       shared.scores[i] = row.score(token, row.philox.word(token.id));
     });
     return true;
@@ -180,26 +189,27 @@ struct Shortlist {
     Leader leader;
     for_entries([&](int i) {
       const Token token = shared.tokens[i];
-      if (row.key_of(token) >= cut) leader.offer(shared.scores[i], token.id);
+      if (row.key_of(token) >= cut) leader.offer(shared.scores[i], token.id, i);
     });
-    return leader.winner(team, row.logits);
+    return shared.tokens[leader.winner(team).tag];
   }
 
  private:
   template <class Visit>
   DEVICE void for_entries(Visit visit) const {
 #pragma unroll 1
-    for (int i = device::thread(); i < count; i += device::threads()) visit(i);
+    for (int i = device::thread(); i < count; i += kTeamThreads) visit(i);
   }
 
   // A thread loads four octets at once, and notes their candidates in the bits of a word.
-  DEVICE void list_ids(const ListedChunks& source, const Logits& logits) const {
+  DEVICE void list_ids(const ListedChunks& source, const Logits& logits,
+                       int32_t first_place) const {
     constexpr int kBatch = 32 / Octet::kTokens;
 #pragma unroll 1
     for (int start = warp() * device::kWarp; start < source.octets();
-         start += kBatch * device::threads()) {
+         start += kBatch * kTeamThreads) {
       const auto first = [&](int n) {
-        return source.first_token(start + n * device::threads() + lane());
+        return source.first_token(start + n * kTeamThreads + lane());
       };
       Octet octets[kBatch];
       logits.load(octets, first);
@@ -213,7 +223,7 @@ struct Shortlist {
           if (values[i] >= row.floor) passed |= 1u << (n * Octet::kTokens + i);
         }
       }
-      int32_t place = reserve(shared.count, device::count_lanes(passed));
+      int32_t place = first_place + atomicAdd(&shared.found, device::count_lanes(passed));
 #pragma unroll 1
       for (; passed && place < kCapacity; passed &= passed - 1) {
         const uint32_t bit = device::first_lane(passed);

@@ -1,10 +1,8 @@
-// What the summaries of a row's chunks tell: its max, its mass, and a floor under the kept tokens.
+// What the summaries of a row's chunks tell: its max, its mass, and which chunks can matter.
 #pragma once
 
-#include <cfloat>
-
 #include "ptx/arithmetic.h"
-#include "sample_row.h"
+#include "sample_summary.h"
 #include "sample_team.h"
 
 namespace llm_kernels::sampling {
@@ -15,7 +13,7 @@ struct DistanceBins {
   static constexpr int kShift = 18, kFirst = (127 - 9) << (23 - kShift);
 
   static DEVICE int bin_of(float distance) {
-    return max(int(device::bits_of(device::fabs(distance)) >> kShift) - kFirst, 0);
+    return max(int(device::bits_of(distance) << 1 >> (kShift + 1)) - kFirst, 0);
   }
 
   static DEVICE bool is_bounded(int bin) { return bin < kBins - 1; }
@@ -25,114 +23,157 @@ struct DistanceBins {
   }
 };
 
-// Each pass reads the summaries anew, which after the first are in L1. A "reach" is a distance
-// below the row's max, past which a filter keeps no token.
+// How much of a chunk may be drawn.
+enum class Part { none, best_token, any };
+
+// Indices of chunks in no order. Those of which only the best token may be drawn come first.
+struct ChunkList {
+  const uint16_t* indices;
+  int32_t count, singles;
+};
+
+// A thread takes pairs of chunks. Each pass reads them anew, after the first from L1. A "reach" is
+// a distance below the row's max, past which a filter keeps no token.
 class Chunks {
  public:
-  DEVICE Chunks(const Summaries& all, int64_t row, Team& team)
-      : summaries_(all.data + row * all.chunks), count_(all.chunks), team_(team) {}
+  struct Shared {
+    uint32_t counts;  // of the list's two kinds, in the halves of the word
+    // The kinds grow apart from the middle. Only what a row needs is allocated, so this comes last.
+    uint16_t indices[2 * kMaxChunks];
 
+    static constexpr size_t unused_bytes(int32_t chunks) {
+      return 2 * (kMaxChunks - chunks) * sizeof(uint16_t);
+    }
+  };
+
+  DEVICE Chunks(Shared& shared, Team& team, const Summaries& all, int64_t row)
+      : shared_(shared), team_(team), summaries_(all.data + row * all.chunks), count_(all.chunks) {
+    if (device::thread() == 0) shared.counts = 0;
+  }
+
+  // Comes first, so it has several loads in flight.
   DEVICE float max() const {
+    constexpr int kBatch = 4;
     float largest = -kInfinity;
-    for_each([&](int32_t, Summary chunk) { largest = device::fmax(largest, chunk.max); });
+#pragma unroll 1
+    for (int32_t start = 2 * device::thread(); start < count_; start += kBatch * kStep) {
+      Pair pairs[kBatch];
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) pairs[n] = pair_at(min(start + n * kStep, count_ - 2));
+#pragma unroll
+      for (const Pair& pair : pairs) {
+        largest = device::fmax(largest, device::fmax(pair.even.max, pair.odd.max));
+      }
+    }
     return team_.max(largest);
   }
 
-  DEVICE int32_t first_with(float max) const {
-    uint32_t from_end = 0;
+  // For Method::greedy and Method::top_p.
+  DEVICE Token best_token(int32_t index) const { return summaries_[index].best_token(index); }
+
+  // For Method::greedy.
+  DEVICE int32_t first_at(float max) const {
+    uint32_t first = UINT32_MAX;
     for_each([&](int32_t index, Summary chunk) {
-      if (chunk.max == max) from_end = llm_kernels::max<uint32_t>(from_end, count_ - index);
+      if (chunk.max == max) first = min<uint32_t>(first, chunk.best_token(index).id);
     });
-    return count_ - team_.max(from_end);
+    return ~team_.max(~first);
   }
 
   // For Method::unfiltered.
-  static DEVICE float score_bound(const Softmax& softmax, Summary chunk) {
-    return softmax.log_weight(chunk.max) + chunk.measure;
-  }
-
   DEVICE float score_bound(const Softmax& softmax) const {
     float largest = -kInfinity;
     for_each([&](int32_t, Summary chunk) {
-      largest = device::fmax(largest, score_bound(softmax, chunk));
+      largest = device::fmax(largest, chunk.score_bound(softmax));
     });
     return team_.max(largest);
   }
 
-  // The row's mass, from each chunk's sum(index, summary) of weights relative to its own max.
-  template <class Sum>
-  DEVICE Mass mass(const Softmax& softmax, Sum sum) const {
+  // The row's mass, from each chunk's sum of weights relative to its own max.
+  DEVICE Mass mass(const Softmax& softmax, const float* sums) const {
     Mass total = 0;
     for_each([&](int32_t index, Summary chunk) {
-      total += mass_of(sum(index, chunk) * softmax.weight(chunk.max));
+      total += mass_of(sums[index] * softmax.weight(chunk.max));
     });
     return team_.sum(total);
   }
 
   // Within this, k chunks have their max.
-  DEVICE float top_k_reach(const Softmax& softmax, int32_t k) const {
+  DEVICE float top_k_reach(const Softmax& softmax, uint32_t k) const {
     for_each([&](int32_t, Summary chunk) { add(softmax.below_max(chunk.max), 1); });
+    device::barrier();
     return reach(k);
   }
 
-  // Within this lies the share p of the row's mass. A chunk's best token counts at its own
-  // distance. The rest may be many light tokens or a few heavy ones; either way, those that weigh
-  // less than `lost / kChunk` of the rest add up to less than `lost` of it.
-  DEVICE float top_p_reach(const Softmax& softmax, float p, Mass total) const {
-    constexpr float kWhole = 0x1p30f, kRounding = 1e-4f;
-    const float unit = kWhole * kMassScale / float(total), lost = 0.5f * (1 - p);
-    const float distance_per_octave = kLn2 / softmax.scale;
+  // Within this lies the share p of the row's mass, which goes to `total`. A chunk's best token
+  // counts at its own distance. The rest may be many light tokens or a few heavy ones; either way,
+  // those that weigh less than `lost / kChunk` of the rest add up to less than `lost` of it.
+  DEVICE float top_p_reach(const Softmax& softmax, const Settings& settings, Mass& total) const {
+    constexpr float kRounding = 1e-4f;
+    const float unit = (0x1p31f / kChunk) * device::fast_reciprocal(count_);  // so no sum overflows
+    const float lost = 0.5f * (1 - settings.top_p), negligible = lost / 16;
+    Mass own = 0;
     for_each([&](int32_t, Summary chunk) {
-      const float best = softmax.weight(chunk.max), rest = best * (chunk.measure - 1);
+      const float best = softmax.weight(chunk.max), rest = best * (chunk.weight_sum() - 1);
+      own += mass_of(best * chunk.weight_sum());
       add(softmax.below_max(chunk.max), uint32_t(best * unit));
-      if (rest <= 0) return;
-      add(fast_log2(rest * (lost / kChunk)) * distance_per_octave,
-          uint32_t(rest * (1 - lost) * unit));
+      if (rest > negligible) {
+        add(fast_log2(rest * (lost / kChunk)) * kLn2 * settings.temperature,
+            uint32_t(rest * (1 - lost) * unit));
+      }
     });
-    return reach(uint32_t((p + kRounding) * kWhole));
+    total = team_.sum(own);
+    return reach(uint32_t((settings.top_p + kRounding) * float(total) * (unit / kMassScale)) + 1);
   }
 
-  // Lists the chunks whose summary passes, in any order. A barrier must follow.
-  template <class Passes>
-  DEVICE void list(uint16_t* indices, int32_t& length, Passes passes) const {
+  // A thread notes part_of(summary) for its chunks in the bits of two words, and then lists them.
+  template <class PartOf>
+  DEVICE ChunkList list(PartOf part_of) const {
+    static_assert(kMaxChunks <= 32 * kTeamThreads);
+    uint32_t singles = 0, others = 0, bit = 1;
+    for_each([&](int32_t, Summary chunk) {
+      const Part part = part_of(chunk);
+      if (part == Part::best_token) singles |= bit;
+      if (part == Part::any) others |= bit;
+      bit <<= 1;
+    });
+    const uint32_t earlier =
+        atomicAdd(&shared_.counts,
+                  uint32_t(device::count_lanes(singles) << 16 | device::count_lanes(others)));
+    int32_t down = count_ - (earlier >> 16), up = count_ + (earlier & 0xFFFF);
 #pragma unroll 1
-    for (int32_t start = 0; start < count_; start += kBatch * device::threads()) {
-      uint32_t passed = 0;
-      for_batch(start, [&](int n, int32_t, Summary chunk) { passed |= passes(chunk) << n; });
-      int32_t place = reserve(length, device::count_lanes(passed));
-#pragma unroll
-      for (int n = 0; n < kBatch; ++n) {
-        if (passed >> n & 1) indices[place++] = uint16_t(index_of(start, n));
-      }
+    for (uint32_t left = singles | others; left; left &= left - 1) {
+      const uint32_t n = device::first_lane(left);
+      shared_.indices[singles >> n & 1 ? --down : up++] =
+          uint16_t(2 * device::thread() + n / 2 * kStep + n % 2);
     }
+    device::barrier();
+    const int32_t below = shared_.counts >> 16, above = shared_.counts & 0xFFFF;
+    return {shared_.indices + count_ - below, below + above, below};
   }
 
  private:
-  static constexpr int kBatch = 4;  // loads that a thread has in flight
+  static constexpr int kStep = 2 * kTeamThreads;
 
-  static DEVICE int32_t index_of(int32_t start, int n) {
-    return start + n * device::threads() + device::thread();
-  }
+  struct alignas(16) Pair {
+    Summary even, odd;
+  };
 
-  template <class Visit>
-  DEVICE void for_batch(int32_t start, Visit visit) const {
-    Summary batch[kBatch];
-#pragma unroll
-    for (int n = 0; n < kBatch; ++n) batch[n] = summaries_[min(index_of(start, n), count_ - 1)];
-#pragma unroll
-    for (int n = 0; n < kBatch; ++n) {
-      if (index_of(start, n) < count_) visit(n, index_of(start, n), batch[n]);
-    }
+  DEVICE Pair pair_at(uint32_t index) const {
+    return *reinterpret_cast<const Pair*>(summaries_ + index);
   }
 
   template <class Visit>
   DEVICE void for_each(Visit visit) const {
 #pragma unroll 1
-    for (int32_t start = 0; start < count_; start += kBatch * device::threads()) {
-      for_batch(start, [&](int, int32_t index, Summary chunk) { visit(index, chunk); });
+    for (int32_t index = 2 * device::thread(); index < count_; index += kStep) {
+      const Pair pair = pair_at(index);
+      visit(index, pair.even);
+      visit(index + 1, pair.odd);
     }
   }
 
+  // Ignores the distance's sign.
   DEVICE void add(float distance, uint32_t amount) const {
     const int bin = DistanceBins::bin_of(distance);
     if (amount > 0 && DistanceBins::is_bounded(bin)) team_.add(bin, amount);
@@ -142,9 +183,10 @@ class Chunks {
     return DistanceBins::end_of(team_.find_crossing(wanted).bin);
   }
 
+  Shared& shared_;
+  Team& team_;
   const Summary* summaries_;
   int32_t count_;
-  Team& team_;
 };
 
 }  // namespace llm_kernels::sampling

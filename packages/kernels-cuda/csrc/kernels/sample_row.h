@@ -9,29 +9,18 @@ namespace llm_kernels::sampling {
 
 constexpr float kInfinity = INFINITY, kLn2 = 0.69314718f, kLog2E = 1.44269504f;
 
-// The tokens that one summary stands for.
-constexpr int kChunk = 64;
+struct alignas(8) Token {
+  float logit;
+  int32_t id;
+};
 
 // How a row is drawn from: the first of these that applies.
 enum class Method { greedy, top_k, top_p, min_p, unfiltered };
 
-struct alignas(8) Summary {
-  float max;  // -inf if all are NaN
-  // With logits taken relative to `max`: for Method::top_p the sum of the weights, and for
-  // Method::unfiltered the largest of the scores' bounds.
-  float measure;
-};
-
-// What the first kernel leaves for the second, as [rows, chunks].
-struct Summaries {
-  Summary* data;
-  float* logprob_sums;  // only with logprobs: the sums of the weights at Settings::logprob_scale
-  int32_t chunks;
-};
-
 struct Settings {
   Method method;
-  float scale, top_p, min_p;
+  float temperature, scale;  // in range, and its reciprocal
+  float top_p, min_p;
   int32_t top_k;
   float logprob_scale;
   bool logprob_of_all;  // whether a logprob is wanted, and refers to every token
@@ -40,13 +29,14 @@ struct Settings {
     const auto value = [&](const SampleSetting& setting) {
       return setting.rows.data ? setting.rows.data[row * setting.rows.stride] : setting.shared;
     };
-    const float temperature = value(args.temperature);
+    temperature = value(args.temperature);
     top_p = value(args.top_p), min_p = value(args.min_p);
     const int64_t k = args.top_k.data ? read(args.top_k, row) : args.shared_top_k;
     top_k = int32_t(k);
 
     const bool warm = temperature >= kMinTemperature;
-    scale = warm ? 1 / device::fmin(temperature, kMaxTemperature) : 1;
+    temperature = warm ? device::fmin(temperature, kMaxTemperature) : 1;
+    scale = 1 / temperature;
     // Below this, a token may matter whose distance from the row's max overflows. Its chunk's bound
     // on the scores would not show that, so the row goes without.
     constexpr float kMinScaleForBounds = 0x1p-100f;

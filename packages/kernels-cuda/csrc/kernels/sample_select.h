@@ -42,6 +42,7 @@ DEVICE Key select_by_radix(Team& team, const Candidates& candidates, Amount want
       bin = int(depth >> shift), run += amount_of(token);
     });
     if (run > 0) team.add(bin, run);
+    device::barrier();
 
     const Team::Crossing crossing = team.find_crossing(wanted);
     if (crossing.bin == kBins) return 0;
@@ -73,7 +74,7 @@ DEVICE Key select(Team& team, const Shortlist& list, Amount wanted, AmountOf amo
     }
   }
 #pragma unroll 1
-  for (int i = warp(); i < list.count; i += warps()) {
+  for (int i = warp(); i < list.count; i += kTeamWarps) {
     const Key key = list.row.key_of(list.shared.tokens[i]);
     Amount through = 0;
 #pragma unroll

@@ -3,6 +3,7 @@
 
 #include "portable/collective.h"
 #include "sample_noise.h"
+#include "sample_summary.h"
 
 namespace llm_kernels::sampling {
 
@@ -52,9 +53,12 @@ struct Summarize : Kernel {
         if (writes) summaries.logprob_sums[first_place + chunk] = sum;
       }
       if (settings.method == Method::top_p) {
-        summary.measure = sum_weights(values, settings.scale);
+        summary.detail =
+            Summary::detail_of(best_place(values), sum_weights(values, settings.scale));
+      } else if (settings.method == Method::greedy) {
+        summary.detail = Summary::detail_of(best_place(values), 1);
       } else if (settings.method == Method::unfiltered) {
-        summary.measure = bound_scores(values, settings.scale, philox, chunk);
+        summary.detail = device::bits_of(bound_scores(values, settings.scale, philox, chunk));
       }
       if (writes) summaries.data[first_place + chunk] = summary;
     }
@@ -93,6 +97,17 @@ struct Summarize : Kernel {
     }
     for_each(values, [&](float& value) { value -= origin; });
     return largest;
+  }
+
+  static DEVICE uint32_t best_place(const Values& below_max) {
+    uint32_t place = kChunk;
+#pragma unroll
+    for (int n = kOctets * Octet::kTokens - 1; n >= 0; --n) {
+      const int octet = n / Octet::kTokens, i = n % Octet::kTokens;
+      if (below_max[octet][i] == 0) place = octet * kLanes * Octet::kTokens + i;
+    }
+    place = min<uint32_t>(place + first_token(0, 0), kChunk - 1);
+    return ~lanes_max<kLanes>(~place);
   }
 
   static DEVICE float sum_weights(Values& below_max, float scale) {

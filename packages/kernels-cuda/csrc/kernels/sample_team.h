@@ -1,12 +1,12 @@
-// What the block that draws from a row does together: reductions, lists and a histogram.
+// What the block that draws from a row does together: reductions and a histogram.
 #pragma once
 
 #include "portable/collective.h"
 
 namespace llm_kernels::sampling {
 
-constexpr int kMaxThreads = 1024;
-constexpr int kRadixBits = 9, kBins = 1 << kRadixBits;  // a block has a thread for each
+constexpr int kRadixBits = 9, kBins = 1 << kRadixBits;
+constexpr int kTeamThreads = kBins, kTeamWarps = kTeamThreads / device::kWarp;
 
 DEVICE uint32_t warp_total(uint32_t value) { return device::warp_sum(value); }
 
@@ -31,14 +31,6 @@ DEVICE uint64_t warp_prefix(uint64_t value) {
   return value;
 }
 
-// Takes `count` places for each lane at the end of a list, and returns the first.
-DEVICE int32_t reserve(int32_t& length, int32_t count) {
-  const int32_t through = warp_scan(count);
-  int32_t start = 0;
-  if (lane() == device::kWarp - 1 && through > 0) start = atomicAdd(&length, through);
-  return last_lane(start) + through - count;
-}
-
 // Every thread of the block calls each of these, except add(), and all get the result.
 class Team {
  public:
@@ -49,26 +41,26 @@ class Team {
 
   struct Shared {
     // Exchanges alternate between two copies, so that one barrier each is enough.
-    PerWarp<uint32_t, kMaxThreads> narrow[2];
-    PerWarp<uint64_t, kMaxThreads> wide[2];
+    PerWarp<uint32_t, kTeamThreads> narrow[2];
+    PerWarp<uint64_t, kTeamThreads> wide[2];
     // Shared memory has no atomic sum of 64 bits.
     uint32_t low_words[kBins], high_words[kBins];
     Crossing crossing;
   };
 
   // An exchange must come between this and the first add().
-  DEVICE explicit Team(Shared& shared) : shared_(shared) {
-    if (device::thread() < kBins) clear_own_bin();
-  }
+  DEVICE explicit Team(Shared& shared) : shared_(shared) { clear_own_bin(); }
 
   template <class T>
   DEVICE T max(T value) {
-    return block_max(value, exchange<T>());
+    auto& values = exchange<T>();
+    values.share(lanes_max<device::kWarp>(value));
+    return lanes_max<device::kWarp>(values.values[lane() % kTeamWarps]);
   }
 
   DEVICE float max(float value) { return from_order(max(order_of(value))); }
 
-  DEVICE uint64_t sum(uint64_t value) { return sum_of_warps(warp_total(value), warps()); }
+  DEVICE uint64_t sum(uint64_t value) { return sum_of_warps(warp_total(value), kTeamWarps); }
 
   // For a histogram whose total fits 32 bits.
   DEVICE void add(int bin, uint32_t amount) { atomicAdd(&shared_.low_words[bin], amount); }
@@ -80,19 +72,17 @@ class Team {
   }
 
   // The first bin at which the running sum reaches `wanted`, which is positive. Empties the bins.
+  // A barrier must come between the last add() and this.
   template <class T>
   DEVICE Crossing find_crossing(T wanted) {
-    device::barrier();
-    T own = 0;
-    if (const int bin = device::thread(); bin < kBins) {
-      own = T(uint64_t{shared_.high_words[bin]} << 32 | shared_.low_words[bin]);
-      clear_own_bin();
-      if (bin == 0) shared_.crossing.bin = kBins;
-    }
+    const int bin = device::thread();
+    const T own = T(uint64_t{shared_.high_words[bin]} << 32 | shared_.low_words[bin]);
+    clear_own_bin();
+    if (bin == 0) shared_.crossing.bin = kBins;
     const T in_warp = warp_total(own), before_warp = sum_of_warps(in_warp, warp());
     if (before_warp < wanted && wanted <= before_warp + in_warp) {
       const T through = before_warp + warp_prefix(own), before = through - own;
-      if (before < wanted && wanted <= through) shared_.crossing = {device::thread(), before};
+      if (before < wanted && wanted <= through) shared_.crossing = {bin, before};
     }
     device::barrier();
     return shared_.crossing;
@@ -100,7 +90,7 @@ class Team {
 
  private:
   template <class T>
-  DEVICE PerWarp<T, kMaxThreads>& exchange() {
+  DEVICE PerWarp<T, kTeamThreads>& exchange() {
     turn_ ^= 1;
     if constexpr (sizeof(T) == 4) {
       return shared_.narrow[turn_];
