@@ -1,15 +1,14 @@
 """What is settled at import: checked mode, and that importing starts no device."""
 
-import json
 import multiprocessing
 import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from fresh import run_fresh
 
 import llm_kernels as K
 from kernels_common import ALL_OPS
@@ -39,19 +38,6 @@ BAD_ENTRIES = [
     ("add_lora-by_token", "indices", 3),
     ("add_lora", "seq_lens", 77),
 ]
-
-
-def run_fresh(function, device, **environment):
-    """Calls a function of this module in a new interpreter, and returns its JSON result."""
-    code = f"import json, {__name__} as m; print(json.dumps(m.{function.__name__}('{device}')))"
-    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment}
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=600
-    )
-    print(done.stderr, file=sys.stderr)
-    assert done.returncode == 0
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 def errors_for_bad_entries(device):

@@ -34,6 +34,9 @@ const char* const kPdlSetting = std::getenv("LLM_KERNELS_PDL");
 const bool kProcessAllowsEarlyLaunch = !kPdlSetting || *kPdlSetting != '0';
 thread_local bool thread_allows_early_launch = true;
 
+const char* const kInvariantSetting = std::getenv("LLM_KERNELS_BATCH_INVARIANT");
+const bool kBatchInvariant = kInvariantSetting && *kInvariantSetting == '1';
+
 const bool kRegistered = [] {
   register_kernel("", "allow_early_launch", [](uint64_t* stack, uint64_t, uint64_t) {
     Call call(stack, "allow_early_launch");
@@ -162,6 +165,7 @@ void Call::enter_device() {
   }
   stream = backend::current_stream(device);
   early_launch = kProcessAllowsEarlyLaunch && thread_allows_early_launch;
+  batch_invariant = kBatchInvariant;
 }
 
 void* Call::scratch(size_t bytes) {

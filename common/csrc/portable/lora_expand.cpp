@@ -137,8 +137,10 @@ void launch_expand(const ExpandArgs& args, Pairing pairing, Context& context) {
                    ceil_div(args.rows.tokens, Chosen::kTokens) * pieces.total(), Chosen::kThreads,
                    context);
   };
-  // Two columns a team are within 6% of one or four, up to the sizes that tiles take over.
-  args.rows.tokens <= kDecodeTokens ? run(DecodeExpand{}) : run(PrefillExpand{});
+  // Two columns a team are within 6% of one or four, up to the sizes that tiles take over. Both
+  // add whole packs in the same order, but not single elements.
+  const bool pinned = context.batch_invariant && N == 1;
+  args.rows.tokens <= kDecodeTokens || pinned ? run(DecodeExpand{}) : run(PrefillExpand{});
 }
 
 }  // namespace

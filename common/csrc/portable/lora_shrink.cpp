@@ -133,7 +133,8 @@ void launch_portable(const ShrinkArgs& args, Pairing pairing, Context& context) 
     const int64_t outputs = args.rows.tokens * top_rank(args) * args.slice_count;
     // More ranks a block save reading the input again, but are slower while SMs stand idle.
     if (outputs <= sm_count(context)) return run(OneRank{});
-    if (outputs <= 64 * sm_count(context)) return run(TwoRanks{});
+    // Those two add in the same order, and the last in another.
+    if (outputs <= 64 * sm_count(context) || context.batch_invariant) return run(TwoRanks{});
     run(PrefillShrink{});
   });
 }

@@ -36,7 +36,8 @@ LoraBatches batch_by_adapter(const LoraRows& rows, int64_t max_size, Context& co
   for (LoraToken* group = tokens; group != end;) {
     const int64_t group_size = std::upper_bound(group, end, *group, by_adapter) - group;
     for (int64_t first = 0; first < group_size; first += max_size) {
-      batches[count++] = {group + first, min(max_size, group_size - first), group_size};
+      batches[count++] = {group + first, min(max_size, group_size - first),
+                          context.batch_invariant ? INT64_MAX : group_size};
     }
     group += group_size;
   }

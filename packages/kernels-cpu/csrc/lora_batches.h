@@ -15,7 +15,9 @@ struct LoraToken {
 struct LoraBatch {
   const LoraToken* tokens;
   int64_t size;
-  int64_t group_size;  // the adapter's tokens in all batches, which no thread count changes
+  // The adapter's tokens in all batches, which no thread count changes. It chooses the order of the
+  // sums, so under batch invariance it is INT64_MAX.
+  int64_t group_size;
 };
 
 struct LoraBatches {

@@ -37,8 +37,8 @@ DEVICE int32_t fragment_token(const Tile& tile, int m) {
 // Up to half a fragment of tokens stay with the portable kernels. No AMD GPU has timed this bound.
 template <class Args>
 bool suits_mfma(const Args& args, const Context& context) {
-  return device::has_mfma(context) && args.rows.tokens > 8 && args.type != Float::f32 &&
-         wide_operands(args);
+  return device::has_mfma(context) && (args.rows.tokens > 8 || context.batch_invariant) &&
+         args.type != Float::f32 && wide_operands(args);
 }
 
 }  // namespace llm_kernels

@@ -123,7 +123,7 @@ void launch_tiles(const ShrinkArgs& args, const SortedTiles& sorted, Pairing, Co
   // Large tiles read less, once there are enough of them for every compute unit.
   const int64_t large_tiles =
       ceil_div(args.rows.tokens, LargeTiles::kRows) * ceil_div(ranks.total(), LargeTiles::kRanks);
-  if (ranks.total() > 32 && large_tiles >= sm_count(context)) {
+  if (ranks.total() > 32 && large_tiles >= sm_count(context) && !context.batch_invariant) {
     launch_shrink_tiles<LargeTiles>(args, sorted, ranks, context);
   } else {
     launch_shrink_tiles<SmallTiles>(args, sorted, ranks, context);

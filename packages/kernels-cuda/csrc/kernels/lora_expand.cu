@@ -333,8 +333,9 @@ void launch_config(const ExpandArgs& args, const SortedTiles& sorted, Pairing pa
 bool suits_tiles(const ExpandArgs& args, const Context& context) {
   int64_t weights = 0;
   for (int i = 0; i < args.slice_count; ++i) weights += args.slices[i].width * args.slices[i].rank;
-  return double(weights) * args.rows.tokens > kUntiledProductsPerSm * sm_count(context) &&
-         args.type != Float::f32 && short_strides(args);
+  const bool large = double(weights) * args.rows.tokens > kUntiledProductsPerSm * sm_count(context);
+  // Of the tile kernels, those that the number of tokens chooses between add in the same order.
+  return (large || context.batch_invariant) && args.type != Float::f32 && short_strides(args);
 }
 
 void launch_tiles(const ExpandArgs& args, const SortedTiles& sorted, Pairing pairing,

@@ -173,6 +173,7 @@ template <class Feed>
 class Plan {
  public:
   // Splits the hidden dimension as far as the load stays within one wave, and within `max_load`.
+  // Under batch invariance the load does not count.
   explicit Plan(const Job& job, double max_load = INFINITY)
       : job_(job),
         rank_blocks_(ceil_div(job.ranks.total(), Feed::kRanks)),
@@ -183,8 +184,11 @@ class Plan {
     if (resident == 0) return;
     load_ = double(likely_tiles(args.rows, Feed::kRows) * rank_blocks_) /
             (resident * sm_count(job.context));
+    const auto has_room = [&] {
+      return 2 * load() <= min(max_load, split_log_ ? kOneClusteredWave : one_wave(args.rows));
+    };
     while (gpu.has_clusters() && 2 << split_log_ <= kMaxCluster &&
-           2 * load() <= min(max_load, split_log_ ? kOneClusteredWave : one_wave(args.rows)) &&
+           (job.context.batch_invariant || has_room()) &&
            units_ >> split_log_ > Feed::kUnsplitUnits) {
       ++split_log_;
     }
@@ -260,17 +264,21 @@ constexpr int kUntiledOutputsPerSm = 8;
 
 bool suits_tiles(const ShrinkArgs& args, const Context& context) {
   const Pieces ranks(args, [](const LoraSlice& slice) { return slice.rank; });
-  return args.rows.tokens * ranks.total() > kUntiledOutputsPerSm * sm_count(context) &&
-         args.type != Float::f32 && short_strides(args);
+  const bool large = args.rows.tokens * ranks.total() > kUntiledOutputsPerSm * sm_count(context);
+  return (large || context.batch_invariant) && args.type != Float::f32 && short_strides(args);
 }
 
 // Small tiles have the lowest latency, as long as clusters can split them within one wave. Larger
 // ones read the operands less often. The loads at which they take over are measured on an H200.
+//
+// The turns and the split fix the order of the sums, so batch invariance keeps to feeds of four
+// turns.
 void launch_tiles(const ShrinkArgs& args, const SortedTiles& sorted, Pairing pairing,
                   Context& context) {
   const Job job{
       args, sorted, pairing, context, {args, [](const LoraSlice& slice) { return slice.rank; }}};
   const int64_t ranks = job.ranks.total();
+  const bool pinned = context.batch_invariant;
   if (!wide_operands(args)) {
     if (ranks <= 16) return Plan<ShiftedFeed<ShiftedRank16>>(job).launch();
     const Plan<ShiftedFeed<ShiftedRank32>> narrow(job);
@@ -279,11 +287,11 @@ void launch_tiles(const ShrinkArgs& args, const SortedTiles& sorted, Pairing pai
     return light || std::isinf(wide.unsplit_load()) ? narrow.launch() : wide.launch();
   }
   const Plan<DirectFeed> direct(job);
-  if (direct.unsplit_load() <= (ranks <= 16 ? 0.55 : 0.21)) return direct.launch();
+  if (!pinned && direct.unsplit_load() <= (ranks <= 16 ? 0.55 : 0.21)) return direct.launch();
   // More than two of these blocks on an SM do not repay a split.
   if (ranks <= 16) return Plan<StagedFeed<Rank16>>(job, 0.45).launch();
   const Plan<StagedFeed<Rank32>> narrow(job);
-  if (ranks <= 32 || narrow.unsplit_load() <= 0.28) return narrow.launch();
+  if (pinned || ranks <= 32 || narrow.unsplit_load() <= 0.28) return narrow.launch();
   const Plan<StagedFeed<OnePerSm>> one(job);
   if (2 * one.unsplit_load() <= one_wave(args.rows)) return one.launch();
   const Plan<StagedFeed<TwoPerSm>> two(job);

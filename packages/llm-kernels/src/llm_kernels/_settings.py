@@ -31,5 +31,6 @@ def _names(variable: str) -> tuple[str, ...]:
 
 BACKENDS = _names("LLM_KERNELS_BACKEND")
 CHECK = _choice("LLM_KERNELS_CHECK", "0", "1") == "1"
-_choice("LLM_KERNELS_PDL", "0", "1")  # the binding reads it
+_choice("LLM_KERNELS_PDL", "0", "1")  # the binding reads this and the next
+_choice("LLM_KERNELS_BATCH_INVARIANT", "0", "1")
 FALLBACK = _choice("LLM_KERNELS_FALLBACK", "reference") == "reference"
