@@ -1,13 +1,28 @@
 """Linear layers. No other module knows how their weights are stored or multiplied."""
 
+import os
+
 import torch
 from torch import Tensor
+from torch.nn.functional import linear, pad
 
 import llm_kernels as K
 
 from .adapter import Adapter
 from .batch import Batch
 from .checkpoint import Checkpoint
+
+BATCH_INVARIANT = os.environ.get("LLM_KERNELS_BATCH_INVARIANT") == "1"
+BLOCK_ROWS = 64
+
+
+def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch chooses a kernel, and with it the order of the sums, by the number of rows. So under
+    batch invariance it always gets the same number."""
+    if not BATCH_INVARIANT:
+        return linear(x, weight, bias)
+    blocks = (pad(rows, (0, 0, 0, BLOCK_ROWS - len(rows))) for rows in x.split(BLOCK_ROWS))
+    return torch.cat([linear(block, weight, bias) for block in blocks])[: len(x)]
 
 
 class Linear:
@@ -29,7 +44,7 @@ class Linear:
             self.lora = K.stack_lora(entries, hidden, sizes, dtype=dtype, device=device)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        out = torch.nn.functional.linear(x, self.weight, self.bias)
+        out = multiply(x, self.weight, self.bias)
         if self.lora and batch.adapters is not None:
             K.add_lora(out, x, *self.lora, batch.adapters, seq_lens=batch.query_lens)
         return out
@@ -43,4 +58,4 @@ class Head:
         self.weight = embedding if tied else checkpoint.take("lm_head.weight", *embedding.shape)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.nn.functional.linear(x, self.weight)
+        return multiply(x, self.weight)

@@ -8,13 +8,14 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from fresh import run_fresh
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from examples.engine import Engine, Request, checkpoint
 from examples.engine import __main__ as command
 
-from . import no_sync, tiny
+from . import crowds, no_sync, tiny
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
@@ -336,3 +337,14 @@ def test_the_command_gives_transformers_greedy_tokens_on_a_real_model(monkeypatc
     printed = capsys.readouterr().out
     assert "Lima" in printed
     assert "2 of 2 answers have exactly transformers' greedy tokens" in printed
+
+
+@pytest.mark.large
+def test_with_batch_invariance_logits_have_the_same_bits_among_63_others(device, tmp_path):
+    """The model is wide enough for torch's linear to choose its kernel by the number of rows."""
+    sizes = dict(hidden_size=512, intermediate_size=1408, head_dim=64, vocab_size=1000)
+    model = tiny.base_model("cpu", "Qwen3", max_position_embeddings=128, **sizes)
+    model.save_pretrained(tmp_path / "model")
+    tiny.add_adapter(model, "all", **tiny.ADAPTERS["all"]).save_pretrained(tmp_path)
+    setting = dict(LLM_KERNELS_BATCH_INVARIANT="1")
+    assert run_fresh(crowds.differing_logits, device, tmp_path, **setting) == {}
