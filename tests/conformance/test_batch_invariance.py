@@ -21,7 +21,7 @@ def differences(expected, got):
 
 
 def lora_cases(data):
-    """The small rank takes the kernels for unaligned rows. fp32 results hide no order of sums."""
+    """The odd sizes take the kernels for unaligned rows. fp32 results hide no order of sums."""
 
     def cases(hidden, rank, width):
         x, old = data.normal(TOKENS, hidden), data.normal(TOKENS, width)
@@ -49,7 +49,7 @@ def lora_cases(data):
 
         return {f"{f.__name__} {hidden} {rank} {width}": f for f in (shrink, expand, add)}
 
-    return cases(2048, 16, 512) | cases(1024, 64, 4096) | cases(1030, 13, 203)
+    return cases(2048, 16, 512) | cases(1024, 64, 4096) | cases(1030, 45, 203)
 
 
 def row_cases(data):
