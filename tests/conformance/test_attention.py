@@ -23,6 +23,7 @@ from .attention import (
     assert_error,
     check,
     draw,
+    nans,
 )
 from .calls import Call
 from .cases import FLOATS, INF, NAN, each, each_float, each_index_type, hostile_indices
@@ -189,12 +190,15 @@ def test_fp8_caches(rig, fp8, dtype):
 
 @each_fp8
 def test_every_fp8_code_is_read_exactly(rig, fp8):
-    codes = torch.arange(256, device=rig.home).to(torch.uint8).view(fp8)
-    bits(codes)[codes.float().isnan()] = 0
-    codes = codes.view(1, 1, 256)
-    batch = Batch([rig.normal(1, 1, 256, dtype=FP16, std=0.01)], [codes], [codes])
-    out, _ = check(rig, batch)
-    assert out.tolist() == codes.float().tolist()
+    codes = torch.arange(256, device=rig.home).to(torch.uint8).view(fp8).view(1, 1, 256)
+    keys = nans(1, 1, 256, dtype=fp8, device=rig.home)
+    bits(keys).copy_(bits(codes).where(~codes.float().isnan(), 0))
+    for dtype, heads in itertools.product((FP16, BF16), (1, 20)):
+        batch = Batch([rig.normal(1, heads, 256, dtype=dtype, std=0.01)], [keys], [keys])
+        check(rig, batch)
+        out, _ = rig.run(replace(batch, values=[codes]).paged(rig).call())
+        want = codes.float().expand(out.shape)
+        torch.testing.assert_close(out.float(), want, rtol=0, atol=0, equal_nan=True)
 
 
 @each_float
@@ -362,6 +366,49 @@ def test_long_contexts_and_batches(rig, lengths, options):
     """Where the keys are split, the sink must still count once."""
     batch = draw(rig, lengths, rig.random.choice(FLOATS[:2]), heads=2, kv_heads=1, size=128)
     check(rig, batch, sinks=rig.tensor([-INF, 9.0]), **options)
+
+
+@pytest.mark.large
+@each("size", (64, 96, 128, 256, 512))
+@pytest.mark.parametrize(("dtype", "fp8"), [(BF16, None), (FP16, None), (BF16, FN), (FP16, FN)])
+def test_long_keys_at_each_tuned_size(rig, size, dtype, fp8):
+    """Short and tall tiles, split and whole. A wrong hint gives each to the other's kernel."""
+    batch = draw(rig, [(1, 1300), (35, 1200), (2, 90), (70, 75)], dtype, 4, 2, size, fp8=fp8)
+    paged, answer = batch.paged(rig), batch.answer()
+    for hint in (1, 27, 70):
+        answer.assert_matches(*rig.run(paged.call(max_query_len=hint)))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "fp8"),
+    [(32, 8, 128, None), (12, 4, 80, FN), (20, 20, 64, None), (8, 4, 256, None)],
+)
+def test_one_sequence_among_padding(rig, heads, kv_heads, size, fp8):
+    """The blocks of a cluster share such a call, though some may have no keys."""
+    for length, first, end in (1100, 0, 4), (70, 1, 3), (1, 0, 1), (0, 0, 4), (9, 2, 2):
+        batch = draw(rig, [(4, length)], BF16, heads, kv_heads, size, fp8=fp8)
+        sinks, query = rig.normal(heads), batch.queries[0]
+        starts = rig.tensor([first, end], torch.int32)
+        got = rig.run(batch.paged(rig).call(query_starts=starts, sinks=sinks))
+        blind = batch.with_keys(slice(0))
+        parts = (blind, query[:first]), (batch, query[first:end]), (blind, query[end:])
+        answers = (replace(keys, queries=[rows]).answer(sinks=sinks) for keys, rows in parts)
+        Answer.join(answers).assert_matches(*got)
+
+
+@pytest.mark.large
+def test_more_tall_tiles_than_run_at_once(rig):
+    lengths = [(n, n + rig.random.choice((0, 0, 130, 300))) for n in range(3, 60)]
+    check(rig, draw(rig, lengths, heads=12, kv_heads=4))
+
+
+@each_fp8
+def test_fp8_keys_under_queries_outside_the_range_of_fp16(rig, fp8):
+    batch = draw(rig, DECODES, fp8=fp8)
+    for factor in (2.0**-60, 2.0**60):
+        queries = [query * factor for query in batch.queries]
+        check(rig, replace(batch, queries=queries), scale=0.1 / factor)
 
 
 @each("dtype", FLOATS[:2])

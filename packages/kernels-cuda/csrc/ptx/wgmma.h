@@ -32,6 +32,13 @@ struct Descriptor {
     const uint64_t address = shared_address(first) & 0x3FFFF;
     bits = address / 16 | tile_bytes / 16 << 16 | kEightRows / 16 << 32 | kSwizzle128 << 62;
   }
+
+  // The same layout, a multiple of 16 bytes further on.
+  DEVICE Descriptor plus(uint32_t bytes) const {
+    Descriptor moved = *this;
+    moved.bits = (bits & ~uint64_t{UINT32_MAX}) | (uint32_t(bits) + bytes / 16);
+    return moved;
+  }
 };
 
 // The tile's rows from `first_row` on, a multiple of 8, are M or N. Its columns make four steps.

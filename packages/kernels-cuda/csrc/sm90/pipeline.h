@@ -1,5 +1,5 @@
-// A ring of stages in shared memory, which one producer thread fills by TMA and consumer warps
-// read.
+// A ring of stages in shared memory, which consumer warps read. One producer thread fills it by
+// TMA, or many by cp.async and stores.
 #pragma once
 
 #include "portable/block.h"
@@ -24,25 +24,36 @@ struct Pipeline {
   Barrier full[kStages], empty[kStages];
 
   // All threads of the block, and of its cluster, call this.
-  DEVICE void init(int consumer_warps) {
+  DEVICE void init(int consumer_warps, int producers = 1) {
     if (device::thread() == 0) {
-      for (Barrier& barrier : full) barrier.init(1);
+      for (Barrier& barrier : full) barrier.init(producers);
       for (Barrier& barrier : empty) barrier.init(kCluster * consumer_warps);
     }
     device::barrier();
     if constexpr (kCluster > 1) sync_cluster();
   }
 
-  // The producer waits for a free stage. It must then load `bytes` that count on full[at.stage].
-  DEVICE Stage& acquire(Cursor at, int bytes = sizeof(Stage)) {
+  // Without TMA, each producer thread waits for a free stage, writes its share and commits it.
+  DEVICE Stage& await_empty(Cursor at) {
     empty[at.stage].wait(at.parity ^ 1);  // passes at once in the first round
+    return stages[at.stage];
+  }
+
+  DEVICE void commit(Cursor at) {
+    full[at.stage].track_cp_async();
+    full[at.stage].arrive();
+  }
+
+  // With TMA, the producer must then load `bytes` that count on full[at.stage].
+  DEVICE Stage& acquire(Cursor at, int bytes = sizeof(Stage)) {
+    await_empty(at);
     full[at.stage].arrive_expect_tx(bytes);
     return stages[at.stage];
   }
 
   // The producer's last call. It keeps the block alive while others may still arrive in it.
   DEVICE void drain(Cursor at) {
-    for (int i = 0; i < kStages; ++i, at.advance()) empty[at.stage].wait(at.parity ^ 1);
+    for (int i = 0; i < kStages; ++i, at.advance()) await_empty(at);
   }
 
   // A whole consumer warp calls these two.

@@ -1,0 +1,116 @@
+// The online softmax of the two rows that a lane has of a matrix product's sums.
+//
+// Element 4 * n + 2 * half + c belongs to row 8 * half + fragment_row(), and to column 8 * n +
+// 2 * fragment_part() + c. Logits are in base 2.
+#pragma once
+
+#include <cfloat>
+
+#include "attention/plan.h"
+#include "portable/collective.h"
+#include "ptx/mma.h"
+
+namespace llm_kernels {
+
+constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
+constexpr float kNoPeak = -FLT_MAX;  // finite, so that it can be subtracted from itself
+
+constexpr int half_of(int element) { return element / 2 % 2; }
+
+DEVICE float cache_scale(const PagedHeads& cache, int32_t kv_head) {
+  return cache.scales.data ? cache.scales.data[kv_head * cache.scales.stride] : 1;
+}
+
+// From a product to its logit, or under a soft cap to what cap_scores() takes.
+DEVICE float score_factor(const AttentionArgs& args, int32_t kv_head) {
+  const float factor = args.scale * kLog2E * cache_scale(args.cache.keys, kv_head);
+  return args.softcap > 0 ? 2 * factor * device::fast_reciprocal(args.softcap) : factor;
+}
+
+template <int N>
+DEVICE void scale_rows(float (&elements)[N], const float (&factors)[2]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) elements[i] *= factors[half_of(i)];
+}
+
+// tanh(x) = 1 - 2 / (1 + exp(2x)). The instruction for tanh has only 11 bits.
+template <int N>
+DEVICE void cap_scores(float (&scores)[N], float softcap) {
+  const float cap = softcap * kLog2E;
+#pragma unroll
+  for (float& score : scores) {
+    score = device::fma(device::fast_reciprocal(1 + device::fast_exp2(score)), -2 * cap, cap);
+  }
+}
+
+// Hides the keys that a row does not see. Bit i of `present` is for key `first_key + i`.
+template <int N, int kWords>
+DEVICE void mask_scores(float (&scores)[N], int32_t first_key, const uint32_t (&present)[kWords],
+                        const KeyRange (&seen)[2]) {
+  constexpr int kPerWord = N / kWords;
+  const auto bits_below = [](int32_t n) { return uint32_t((uint64_t{1} << clamp(n, 0, 32)) - 1); };
+  bool hides = false;
+#pragma unroll
+  for (const uint32_t word : present) hides |= word != bits_below(2 * kPerWord);
+#pragma unroll
+  for (const KeyRange& keys : seen) hides |= keys.first > first_key || keys.end < first_key + 2 * N;
+  if (!device::ballot(hides)) return;
+#pragma unroll
+  for (int w = 0; w < kWords; ++w) {
+    const int32_t first = first_key + 32 * w;
+    uint32_t visible[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t range =
+          bits_below(seen[half].end - first) & ~bits_below(seen[half].first - first);
+      visible[half] = (present[w] & range) >> 2 * fragment_part();
+    }
+#pragma unroll
+    for (int i = 0; i < kPerWord; ++i) {
+      if (!(visible[half_of(i)] >> (i / 4 * 8 + i % 2) & 1)) scores[w * kPerWord + i] = -INFINITY;
+    }
+  }
+}
+
+struct OnlineSoftmax {
+  float peaks[2] = {kNoPeak, kNoPeak};
+  float totals[2] = {};  // of the lane's columns
+
+  // Turns scores, which times a positive `factor` are logits, into weights. Earlier sums must then
+  // be multiplied by `decays`.
+  template <int N>
+  DEVICE void step(float (&scores)[N], float factor, float (&decays)[2]) {
+    float tops[4];
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      tops[i % 4] = i < 4 ? scores[i] : device::fmax(tops[i % 4], scores[i]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = device::fmax(tops[2 * half], tops[2 * half + 1]);
+      top = device::fmax(top, shuffle_xor(top, 1));
+      top = device::fmax(top, shuffle_xor(top, 2));
+      const float peak = device::fmax(peaks[half], top * factor);
+      decays[half] = device::fast_exp2(peaks[half] - peak);
+      peaks[half] = peak;
+      totals[half] *= decays[half];
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      scores[i] = device::fast_exp2(device::fma(scores[i], factor, -peaks[half_of(i)]));
+      totals[half_of(i)] += scores[i];
+    }
+  }
+
+  DEVICE float total(int half) const { return lanes_sum<4>(totals[half]); }
+};
+
+// Weights as the left operands of the product with the values, 16 keys each.
+template <class T, int N>
+DEVICE void round_weights(const float (&weights)[N], uint32_t (&operands)[N / 8][4]) {
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) {
+    operands[i / 4][i % 4] = Pack<T, 2>::round({weights[2 * i], weights[2 * i + 1]}).words[0];
+  }
+}
+
+}  // namespace llm_kernels
