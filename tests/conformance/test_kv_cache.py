@@ -223,12 +223,17 @@ def unfused(
     q_weight=None,
     k_weight=None,
     eps=1e-6,
+    weight_offset=0.0,
     is_neox=True,
     **scales,
 ):
     if q_weight is not None:
-        K.rms_norm(query, q_weight, eps, out=query)
-    key = key.clone() if k_weight is None else K.rms_norm(key, k_weight, eps)
+        K.rms_norm(query, q_weight, eps, weight_offset=weight_offset, out=query)
+    key = (
+        key.clone()
+        if k_weight is None
+        else K.rms_norm(key, k_weight, eps, weight_offset=weight_offset)
+    )
     K.rotary_embedding(positions, query, key, query.shape[-1], cos_sin_cache, is_neox)
     K.write_kv_cache(key, value, key_cache, value_cache, slots, **scales)
 
@@ -283,8 +288,10 @@ def test_fused_literal_values(rig, dtype):
 @pytest.mark.parametrize(
     "sizes",
     [
-        [(46, 46), (80, 20, 24), (128, 128)],
-        pytest.param([(64, 64), (96, 96), (256, 64), (576, 64, 512)], marks=pytest.mark.large),
+        [(46, 46), (80, 20, 24), (72, 32, 264), (96, 96), (128, 128), (256, 64)],
+        pytest.param(
+            [(16, 16), (64, 64), (192, 192, 128), (576, 64, 512)], marks=pytest.mark.large
+        ),
     ],
     ids=["small", "large"],
 )
@@ -296,8 +303,34 @@ def test_the_fusion_has_the_bits_of_its_steps(rig, dtype, is_neox, sizes):
 
 @pytest.mark.large
 @each("dtype", (FP16, BF16))
-def test_the_fusion_of_many_tokens(rig, dtype):
-    check_fusion(rig, fused_arguments(rig, 1100, dtype, 128))
+@pytest.mark.parametrize("is_neox", [True, False], ids=["neox", "gptj"])
+def test_the_fusion_of_many_tokens(rig, dtype, is_neox):
+    """A GPU's threads then take twice the channels."""
+    for sizes in ((128, 128), (72, 32, 64), (256, 256)):
+        arguments = fused_arguments(
+            rig, 140_000 // sizes[0], dtype, *sizes, fp8=FN if sizes[0] == 72 else None
+        )
+        check_fusion(rig, arguments | dict(is_neox=is_neox))
+
+
+@each("weight_type", (BF16, FP32))
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_the_fusion_with_other_weights(rig, weight_type, offset):
+    """The channels that are not rotated keep the sign of a weight of zero."""
+    weights = {name: rig.normal(64, dtype=weight_type) for name in ("q_weight", "k_weight")}
+    weights["q_weight"][-1] = -0.0
+    check_fusion(rig, fused_arguments(rig, rotated=32) | weights | dict(weight_offset=offset))
+
+
+def test_the_fusion_into_a_latent_cache(rig):
+    def latent(function):
+        return lambda key_cache, value_cache, **others: function(
+            key_cache=key_cache, value_cache=key_cache[..., :32], **others
+        )
+
+    arguments = fused_arguments(rig, value_size=32) | dict(value_cache=None)
+    got, want = (rig.run(Call(latent(f), **arguments)) for f in (K.norm_rotary_cache, unfused))
+    assert_all_same_bits(got, want)
 
 
 @each_fp8
@@ -312,8 +345,9 @@ def test_no_weight_means_no_norm(rig, absent):
     check_fusion(rig, fused_arguments(rig) | dict.fromkeys(absent) | dict(eps=0.5))
 
 
-def test_the_fusion_normalises_rows_whose_squares_leave_fp32(rig):
-    arguments = fused_arguments(rig) | dict(eps=0.0)
+@pytest.mark.parametrize("tokens", [9, pytest.param(1100, marks=pytest.mark.large)])
+def test_the_fusion_normalises_rows_whose_squares_leave_fp32(rig, tokens):
+    arguments = fused_arguments(rig, tokens) | dict(eps=0.0)
     for heads in (arguments["query"].values, arguments["key"]):
         heads[0] *= 2.0**100
         heads[1] *= 2.0**-100

@@ -11,6 +11,13 @@ DEVICE float shuffle_xor(float value, int mask) {
   return device::float_of(device::shuffle_xor(device::bits_of(value), mask));
 }
 
+// One step of two sums at once: a lane without the bit `mask` goes on with `low`, and its partner
+// with `high`.
+DEVICE float fold_lanes(float low, float high, int mask) {
+  const bool is_high = lane() & mask;
+  return (is_high ? high : low) + shuffle_xor(is_high ? low : high, mask);
+}
+
 // Maps floats to integers of the same order, and back.
 DEVICE uint32_t order_of(float value) {
   const uint32_t bits = device::bits_of(value);
@@ -190,6 +197,24 @@ class Group {
       return shared_.halves.sum(2 * warps());
     } else {
       return lanes_sum<kLanes>(low + high);
+    }
+  }
+
+  // What sum() gives a block of four times the size, whose quarters hold these: it adds within
+  // each warp, and then across them.
+  DEVICE float sum(const float (&quarters)[4]) {
+    static_assert(kLanes == device::kWarp || 2 * kLanes == device::kWarp);
+    constexpr int kHalf = kLanes / 2, kQuarter = kLanes / 4;
+    if constexpr (kLanes == device::kWarp) {
+      const float even = fold_lanes(quarters[0], quarters[2], kHalf);
+      const float odd = fold_lanes(quarters[1], quarters[3], kHalf);
+      const float one = lanes_sum<kQuarter>(fold_lanes(even, odd, kQuarter));
+      const float two = one + shuffle_xor(one, kHalf);
+      return two + shuffle_xor(two, kQuarter);
+    } else {
+      const float one =
+          lanes_sum<kHalf>(fold_lanes(quarters[0] + quarters[1], quarters[2] + quarters[3], kHalf));
+      return one + shuffle_xor(one, kHalf);
     }
   }
 

@@ -123,9 +123,10 @@ void launch_groups(const Fp8PerGroupArgs& args, const Codec& codec, MakeSource m
   const GroupScale<Codec> sink{
       codec,    groups,           args.scales, args.scale_row_stride, args.scale_column_stride,
       args.eps, args.power_of_two};
-  launch_row_pass<Codec::kElements == 8>(make_source(Unchanged<Codec>{codec, groups}), sink,
-                                         args.rows * groups.per_row.value(), groups.items, fills,
-                                         context);
+  constexpr bool kMayBeMedium = false;  // groups of over 256 columns are rare
+  launch_row_pass<Codec::kElements == 8, kMayBeMedium>(make_source(Unchanged<Codec>{codec, groups}),
+                                                       sink, args.rows * groups.per_row.value(),
+                                                       groups.items, fills, context);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include "portable/fp8_sinks.h"
 #include "portable/lean.h"
+#include "portable/rms.h"
 
 namespace llm_kernels {
 namespace {
@@ -45,7 +46,7 @@ template <class T, bool kAligned, class Args>
 struct Normalised {
   static constexpr bool kOffset = std::is_same_v<Args, OffsetNormArgs>;
   static constexpr bool kMayWiden = kOffset && sizeof(T) == 2;
-  static constexpr bool kMayLeaveRange = !std::is_same_v<T, F16>;  // with its squares
+  static constexpr bool kMayLeaveRange = kSquaresMayLeaveRange<T>;
   using At = Cursor<T, kAligned>;
   using Item = typename At::Item;
   Args args;
@@ -77,16 +78,8 @@ struct Normalised {
         values = Item::of([&](int i) { return values[i] + old[i]; });
         residual.store(item, values);
       }
-      squares += sum_of_squares([&](int i) { return values[i]; });
+      squares += sum_of_squares<At::N>([&](int i) { return values[i]; });
       return values;
-    }
-
-    template <class Value>
-    static DEVICE float sum_of_squares(Value value) {
-      float sum = 0;
-#pragma unroll
-      for (int i = 0; i < At::N; ++i) sum = device::fma(value(i), value(i), sum);
-      return sum;
     }
 
     DEVICE Pack<float, 4> fp32_weights(int64_t item, int half, bool exists) const {
@@ -141,41 +134,46 @@ struct Normalised {
     // The row's mean square, plus eps. add_held(i, item, sum) and add_other(item, sum) add an
     // item's.
     //
-    // A thread of four items keeps the sums of the two threads that would hold two each. So a
-    // row's bits do not depend on the team, and with it on the batch.
+    // A thread keeps apart the sums of the threads that it stands for. So a row's bits do not
+    // depend on the team, and with it on the batch.
     template <class Share, class AddHeld, class AddOther>
     DEVICE float mean_square(Share& share, float eps, AddHeld add_held, AddOther add_other) const {
-      constexpr int kSums = Share::kDepth / 2;
+      constexpr int kSums = Share::kStandsFor;
       float squares[kSums] = {};
       share.each_held([&](int i, int item, bool exists) {
         if (exists) add_held(i, item, squares[i % kSums]);
       });
-      share.each_from(Share::kDepth, [&](int64_t item) {
-        float sum = squares[0];
-        add_other(item, sum);
-        squares[0] = squares[kSums - 1], squares[kSums - 1] = sum;
-      });
-      const float total = kSums == 1 ? share.group.sum(squares[0])
-                                     : share.group.sum(squares[0], squares[kSums - 1]);
+      float total;
+      if constexpr (kSums == 4) {  // a medium row, which is held whole
+        total = share.group.sum(squares);
+      } else {
+        share.each_from(Share::kDepth, [&](int64_t item) {
+          float sum = squares[0];
+          add_other(item, sum);
+          squares[0] = squares[kSums - 1], squares[kSums - 1] = sum;
+        });
+        total = kSums == 1 ? share.group.sum(squares[0])
+                           : share.group.sum(squares[0], squares[kSums - 1]);
+      }
       return device::fma(total, source.per_column, eps);
     }
 
     // Finds the factor of a row whose squares left fp32's range. Other rows of the warp keep
     // theirs.
     template <class Share>
-    DEVICE void rescale(Share& share, bool under, bool over) {
-      const float by = under ? kNormLift : 1 / kNormLift;
+    DEVICE void rescale(Share& share, SquaresRange range) {
+      const float by = range.scale();
       const auto add = [&](const Item& values, float& sum) {
-        sum += sum_of_squares([&](int i) { return values[i] * by; });
+        sum += sum_of_squares<At::N>([&](int i) { return values[i] * by; });
       };
       share.group.sync();
       const float mean = mean_square(
           share, source.args.eps * by * by,
           [&](int i, int, float& sum) { add(share.held[i], sum); },
           [&](int64_t item, float& sum) { add(reload(item), sum); });
-      if (!under && !over) return;
-      lift = under ? kNormLift : kNormDrop;
-      factor = device::rsqrt(mean) * (under ? 1 : 1 / kNormLift / kNormDrop);
+      if (!range.is_left()) return;
+      lift = range.lift();
+      factor = range.factor(mean);
       share.each_held([&](int i, int, bool) { share.held[i] = lifted(share.held[i]); });
     }
 
@@ -200,9 +198,9 @@ struct Normalised {
           });
       factor = device::rsqrt(mean);
       if constexpr (kMayLeaveRange) {
-        const bool under = mean < kMinMeanSquare, over = mean == INFINITY;
-        if (__builtin_expect(share.group.any_in_warp(under || over), false))
-          rescale(share, under, over);
+        const SquaresRange range(mean);
+        if (__builtin_expect(share.group.any_in_warp(range.is_left()), false))
+          rescale(share, range);
       }
       if constexpr (!kAligned) share.each_held(load);  // no registers were free for them
       share.each_held([&](int i, int item, bool exists) {

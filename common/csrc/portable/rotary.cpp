@@ -1,7 +1,7 @@
 #include "launch/rotary.h"
 
 #include "portable/indexing.h"
-#include "portable/pack.h"
+#include "portable/rotation.h"
 
 namespace llm_kernels {
 namespace {
@@ -47,20 +47,6 @@ struct MropeAngles {
     }
   }
 };
-
-// Turns the pairs in `packs`. Under NeoX, the first pack has their first halves.
-template <bool kNeox, class T, int N, int kPacks, class Angles>
-DEVICE void turn_pairs(const Pack<T, N> (&packs)[kPacks], const Angles& cosines,
-                       const Angles& sines, bool inverse, float (&turned)[kPacks][N]) {
-#pragma unroll
-  for (int i = 0; i < kPacks * N / 2; ++i) {
-    const int at_x = kNeox ? i : 2 * i, at_y = kNeox ? N + i : 2 * i + 1;
-    const float x = packs[at_x / N][at_x % N], y = packs[at_y / N][at_y % N];
-    const float cosine = cosines[i], sine = inverse ? -sines[i] : sines[i];
-    turned[at_x / N][at_x % N] = device::fma(x, cosine, -(y * sine));
-    turned[at_y / N][at_y % N] = device::fma(y, cosine, x * sine);
-  }
-}
 
 // A token is a row of items: the query's heads, then the key's, each cut into parts. A thread
 // turns one part, which is two packs of N channels: the two halves of N NeoX pairs, or N adjacent
@@ -172,16 +158,6 @@ struct NarrowRotary : Kernel {
     launch_rows(NarrowRotary{{}, args, grid, length, parts, query_runs}, context);
   }
 
-  // nvcc would store a pack of two words in two halves, each with gaps.
-  static DEVICE void store(const Pack<T, N>& pack, T* to) {
-    if constexpr (Pack<T, N>::kWords == 2) {
-      *reinterpret_cast<uint64_t*>(Pack<T, N>::at(to)) =
-          uint64_t{pack.words[1]} << 32 | pack.words[0];
-    } else {
-      pack.store(to);
-    }
-  }
-
   DEVICE void operator()(Shared&) const {
     const auto [token, item] = grid.place(device::block());
     const auto [batch, step] = length.divide(token);
@@ -214,7 +190,7 @@ struct NarrowRotary : Kernel {
 #pragma unroll
       for (int p = 0; p < kPacks; ++p) {
         const Pack<T, N> pack = angles.known ? Pack<T, N>::round(turned[p]) : packs[h][p];
-        if (h < count) store(pack, first + p * apart);
+        if (h < count) store_whole(pack, first + p * apart);
       }
     }
   }

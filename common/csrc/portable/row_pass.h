@@ -8,12 +8,16 @@
 namespace llm_kernels {
 
 constexpr int kRowThreads = 1024;
+constexpr int kShortItems = 32, kShortTeam = 4;
+constexpr int kMediumItems = 128, kMediumTeam = 32;
 
 // One thread's share of a row: every step-th item, counted from its first. The first kDepth stay in
 // registers, so that a row is read once. Only what does not fit is made again.
 template <class Item, int kLanes, int kCount>
 struct Share {
   static constexpr int kDepth = kCount;
+  // How many threads of the row's largest team this one stands for.
+  static constexpr int kStandsFor = kLanes == kMediumTeam ? kDepth : kDepth / 2;
   Group<kLanes> group;
   int64_t reach;  // items from the thread's first to the end of the row
   int near_reach;
@@ -46,7 +50,8 @@ struct Share {
   }
 };
 
-// kLanes threads own a row: a few lanes if it is short, and otherwise the block.
+// kLanes threads own a row: a few lanes if it is short, 32 if it is medium, and otherwise the
+// block.
 template <int kLanes>
 struct RowTeams : Kernel {
   static constexpr bool kBlock = kLanes == kRowThreads;
@@ -89,8 +94,6 @@ struct RowPass : RowTeams<kLanes> {
   }
 };
 
-constexpr int kShortItems = 32, kShortTeam = 4;
-
 // Whether a team holds all of a row in its registers.
 constexpr bool is_held_whole(int64_t items) {
   return items <= 4 * (items <= kShortItems ? kShortTeam : kRowThreads);
@@ -99,8 +102,11 @@ constexpr bool is_held_whole(int64_t items) {
 // A thread holds four items. With kMaySpread, twice the threads hold two each until they fill the
 // device `fills` times: on an H200 that is 0.1 to 0.5 us faster, and later up to 40% slower. It
 // doubles the code, so it is for aligned 16-bit data.
+//
+// Past that, a medium row gets 32 lanes in place of a block, since an H200 starts only one block in
+// 1.2 ns. That takes kMaySpread too, and one more copy of the code.
 // make(lanes, depth) gives the kernel.
-template <bool kMaySpread, class Make>
+template <bool kMaySpread, bool kMayBeMedium = true, class Make>
 void launch_teams(int64_t rows, int64_t items, double fills, Context& context, Make make) {
   const bool is_short = items <= kShortItems;
   const int team = is_short ? kShortTeam : threads_for(ceil_div(items, 4), kRowThreads);
@@ -114,14 +120,17 @@ void launch_teams(int64_t rows, int64_t items, double fills, Context& context, M
     if (2 * team <= kRowThreads && rows <= room / (2 * team)) {
       return is_short ? run(Int<2 * kShortTeam>{}, Int<2>{}) : run(Int<kRowThreads>{}, Int<2>{});
     }
+    if constexpr (kMayBeMedium && kMediumTeam <= device::kWarp) {
+      if (!is_short && items <= kMediumItems) return run(Int<kMediumTeam>{}, Int<4>{});
+    }
   }
   is_short ? run(Int<kShortTeam>{}, Int<4>{}) : run(Int<kRowThreads>{}, Int<4>{});
 }
 
-template <bool kMaySpread, class Source, class Sink>
+template <bool kMaySpread, bool kMayBeMedium = true, class Source, class Sink>
 void launch_row_pass(const Source& source, const Sink& sink, int64_t rows, int64_t items,
                      double fills, Context& context) {
-  launch_teams<kMaySpread>(rows, items, fills, context, [&](auto lanes, auto depth) {
+  launch_teams<kMaySpread, kMayBeMedium>(rows, items, fills, context, [&](auto lanes, auto depth) {
     return RowPass<Source, Sink, lanes, depth>{{}, source, sink, rows, items};
   });
 }
