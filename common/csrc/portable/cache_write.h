@@ -1,5 +1,5 @@
 // The parts that the lean kernels which write to a KV cache share. They take aligned 16-bit heads,
-// with 32-bit strides and slots. A thread holds two packs of N channels.
+// with 32-bit strides and slots. A thread holds two items of 16 bytes.
 #pragma once
 
 #include "launch/kv_cache.h"
@@ -8,9 +8,13 @@
 
 namespace llm_kernels {
 
-constexpr int kHeadItem = kWide<F16>;  // channels in 16 bytes
+constexpr int kHeadItem = kWide<F16>;  // channels
 
-// Numbers the heads of all tokens in turn, and gives each a team whose size is a power of two.
+template <class T>
+using HeadItem = Pack<T, kHeadItem>;
+
+// Numbers the heads of all tokens in turn, and gives each a team with a thread for every two items.
+// Its size is a power of two.
 class HeadTeams {
  public:
   struct Place {
@@ -18,11 +22,11 @@ class HeadTeams {
     uint32_t size;  // of the head; 0 for a spare team, which has the place of the last
   };
 
-  HeadTeams(int64_t tokens, int64_t heads, int64_t size, int64_t min_threads)
+  HeadTeams(int64_t tokens, int64_t heads, int64_t size, int64_t min_threads = 1)
       : heads_(max<int64_t>(heads, 1)),
         teams_(size ? uint32_t(tokens * heads) : 0),
         size_(uint32_t(size)),
-        threads_log_(ceil_log2(min_threads)) {}
+        threads_log_(ceil_log2(max(ceil_div(size, 2 * kHeadItem), min_threads))) {}
 
   static bool suit(int64_t tokens, int64_t heads, int64_t size) {
     return size % kHeadItem == 0 && suits_lean(tokens, heads, size) && suits_lean(tokens * heads) &&
@@ -43,32 +47,31 @@ class HeadTeams {
   uint32_t teams_, size_, threads_log_;
 };
 
-// Where a thread's two packs lie in its head.
-template <int N>
-struct PackPair {
+// Where a thread's two items lie in its head.
+struct ItemPair {
   uint32_t channels[2];
   bool exists[2];
 
-  // The first `apart` threads take packs that lie so many apart, and the others adjacent ones.
-  DEVICE PackPair(const HeadTeams::Place& place, uint32_t apart) {
+  // The first `apart` threads take items that lie so many apart, and the others adjacent ones.
+  DEVICE ItemPair(const HeadTeams::Place& place, uint32_t apart) {
     const bool is_split = place.member < apart;
-    channels[0] = place.member * (is_split ? N : 2 * N);
-    channels[1] = channels[0] + (is_split ? apart * N : N);
+    channels[0] = place.member * (is_split ? kHeadItem : 2 * kHeadItem);
+    channels[1] = channels[0] + (is_split ? apart * kHeadItem : kHeadItem);
     exists[0] = channels[0] < place.size, exists[1] = channels[1] < place.size;
   }
 
   template <class T>
-  DEVICE void load(const T* head, Pack<T, N> (&packs)[2], bool wanted = true) const {
+  DEVICE void load(const T* head, HeadItem<T> (&items)[2], bool wanted = true) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      packs[i] = Pack<T, N>::load_or_zeros(head + channels[i], wanted && exists[i]);
+      items[i] = HeadItem<T>::load_or_zeros(head + channels[i], wanted && exists[i]);
   }
 
   template <class T>
-  DEVICE void store(T* head, const Pack<T, N> (&packs)[2]) const {
+  DEVICE void store(T* head, const HeadItem<T> (&items)[2]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (exists[i]) store_whole(packs[i], head + channels[i]);
+      if (exists[i]) items[i].store(head + channels[i]);
     }
   }
 };
@@ -129,7 +132,7 @@ struct HeadRoute {
   }
 };
 
-// Stores a thread's packs in the row of a cache that a slot names.
+// Stores a thread's items in the row of a cache that a slot names.
 class SlotWriter {
  public:
   SlotWriter(const KvCache& cache, const Context& context)
@@ -139,23 +142,23 @@ class SlotWriter {
         converts_(device::traits(context).converts(cache.format)),
         format_(cache.format) {}
 
-  template <class T, int N>
+  template <class T>
   DEVICE void store(const HeadRoute<T>& route, LeanIndices::Entry slot, uint32_t head, float scale,
-                    const PackPair<N>& pair, const Pack<T, N> (&packs)[2]) const {
+                    const ItemPair& pair, const HeadItem<T> (&items)[2]) const {
     if (!slot.is_below(capacity_)) return;
     const auto [page, row] = page_size_.divide(int32_t(slot.low));
     const uint64_t first = kHeadItem * (uint64_t{uint32_t(page)} * route.page_stride +
                                         uint64_t{uint32_t(row)} * route.row_stride +
                                         uint64_t{head} * route.cache_head_stride);
     if (__builtin_expect(!quantised_, true))
-      return pair.store(static_cast<T*>(route.cache) + first, packs);
+      return pair.store(static_cast<T*>(route.cache) + first, items);
 
     // Scaling first leaves one copy of each encoder in the code.
-    Pack<float, N> scaled[2];
+    HeadItem<float> scaled[2];
     with_reciprocal(scale, [&](auto times) __attribute__((always_inline)) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        scaled[i] = Pack<float, N>::of([&](int n) { return times(packs[i][n]); });
+        scaled[i] = HeadItem<float>::of([&](int n) { return times(items[i][n]); });
     });
     uint8_t* codes = static_cast<uint8_t*>(route.cache) + first;
     if constexpr (device::kMayConvertFp8) {
@@ -165,10 +168,10 @@ class SlotWriter {
   }
 
  private:
-  template <bool kNative, int N>
-  DEVICE void encode(uint8_t* codes, const PackPair<N>& pair,
-                     const Pack<float, N> (&scaled)[2]) const {
-    const Fp8Codec<float, N, kNative> codec{{}, {}, format_};
+  template <bool kNative>
+  DEVICE void encode(uint8_t* codes, const ItemPair& pair,
+                     const HeadItem<float> (&scaled)[2]) const {
+    const Fp8Codec<float, kHeadItem, kNative> codec{{}, {}, format_};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (pair.exists[i])

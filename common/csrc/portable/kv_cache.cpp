@@ -3,7 +3,7 @@
 namespace llm_kernels {
 namespace {
 
-// The first blocks move the keys, and the others the values. A thread's packs lie a team apart, so
+// The first blocks move the keys, and the others the values. A thread's items lie a team apart, so
 // that a warp's accesses are adjacent. The slot loads along with them.
 template <class T>
 struct LeanWrite : Kernel {
@@ -15,8 +15,7 @@ struct LeanWrite : Kernel {
 
   static void launch(const WriteKvArgs& args, Context& context) {
     const auto route = [&](const TokenHeads& from, const PagedHeads& to) {
-      const int64_t threads = ceil_div(to.size, 2 * kHeadItem);
-      return HeadRoute<T>(HeadTeams(args.tokens, args.cache.kv_heads, to.size, threads), from, to);
+      return HeadRoute<T>(HeadTeams(args.tokens, args.cache.kv_heads, to.size), from, to);
     };
     const auto keys = route(args.key, args.cache.keys),
                values = route(args.value, args.cache.values);
@@ -30,17 +29,17 @@ struct LeanWrite : Kernel {
     const bool is_value = block >= key_blocks;
     const HeadRoute<T>& route = device::pick(routes, is_value);
     const HeadTeams::Place place = route.teams.place(is_value ? block - key_blocks : block);
-    const PackPair<kHeadItem> pair(place, route.teams.threads());
+    const ItemPair pair(place, route.teams.threads());
     const T* head = route.head_at(place);
     const uint32_t* own_slot = slots.at(place.token);
     await_inputs(head, own_slot);
 
-    Pack<T, kHeadItem> packs[2];
-    pair.load(head, packs);
+    HeadItem<T> items[2];
+    pair.load(head, items);
     const LeanIndices::Entry slot = slots.load(own_slot);
     const float scale = route.load_scale(place.head);
     device::keep_load_order();
-    writer.store(route, slot, place.head, scale, pair, packs);
+    writer.store(route, slot, place.head, scale, pair, items);
   }
 };
 

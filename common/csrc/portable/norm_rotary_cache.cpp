@@ -9,36 +9,27 @@ namespace llm_kernels {
 namespace {
 
 // A block has only queries, only keys or only values, so that its branches are uniform. A thread
-// holds two packs of a head: the two halves of N NeoX pairs, or else adjacent channels. So it turns
-// them on its own, and a team exchanges only the sum of squares of each 16-byte item. With N = 8 a
-// thread's packs are such items. With N = 4 it loads one more item, only to sum it.
+// holds two items of a head: the two halves of eight NeoX pairs, or else adjacent items. So it
+// turns them on its own, and a team exchanges only each item's sum of squares. On an H200, half as
+// many channels a thread save 0.08 us for one token, and lose from 32 on.
 //
 // The longest chain is the position, then its angles, then the store. All other loads start with
 // the position's, and the norm runs while the angles are on their way.
-template <class T, class Angle, int N>
+template <class T, class Angle>
 struct NormRotaryCache : Kernel {
   static constexpr int kThreads = kLeanThreads;
-  static constexpr int kResidentBlocks = N < kHeadItem ? 0 : sizeof(Angle) == 2 ? 8 : 7;
-  static constexpr int kSummed = 2 * N / kHeadItem;  // items of a thread
-  using Packs = Pack<T, N>[2];
-  using Item = Pack<T, kHeadItem>;
+  static constexpr int kResidentBlocks = sizeof(Angle) == 2 ? 8 : 7;  // any more would spill
+  static constexpr int kMinTeam = kShortTeam;  // whose sums fill one run of short_row_total()
+  using Items = HeadItem<T>[2];
 
   struct Shared {
-    alignas(16) float squares[kSummed * kThreads];
+    alignas(16) float squares[2 * kThreads];  // of each item
   };
 
   struct Route : HeadRoute<T> {
     const T* weight;
     uint32_t turning;  // threads of a team
-    uint32_t apart;    // as for PackPair
-  };
-
-  // A thread's items, and where their sums go among its team's.
-  struct Summands {
-    Item items[kSummed];
-    uint32_t places[kSummed];
-    float* squares;
-    int count;  // of the team
+    uint32_t apart;    // as for ItemPair
   };
 
   uint32_t first_key_block, first_value_block;
@@ -50,20 +41,13 @@ struct NormRotaryCache : Kernel {
   SlotWriter writer;
   Route routes[3];
 
-  // A team has whole runs of short_row_total().
-  static constexpr int64_t team_for(int64_t size) {
-    return ceil_div(max<int64_t>(size, 2 * kShortTeam * kHeadItem), 2 * N);
-  }
-
   static void launch(const NormRotaryCacheArgs& args, Context& context) {
     const KvCache& cache = args.cache;
-
     const auto route = [&](const TokenHeads& from, int64_t heads, int64_t size,
                            const PagedHeads& to, const void* weight, int64_t pairs) {
-      const HeadTeams teams(args.tokens, heads, size, team_for(size));
-      const uint32_t turning = uint32_t(pairs / N), apart = !turning    ? teams.threads()
-                                                            : args.neox ? turning
-                                                                        : 0;
+      const HeadTeams teams(args.tokens, heads, size, kMinTeam);
+      const uint32_t turning = uint32_t(pairs / kHeadItem);
+      const uint32_t apart = !turning ? teams.threads() : args.neox ? turning : 0;
       return Route{{teams, from, to}, static_cast<const T*>(weight), turning, apart};
     };
     const int64_t size = cache.keys.size;
@@ -91,37 +75,41 @@ struct NormRotaryCache : Kernel {
     device::launch(kernel, kernel.first_value_block + values.teams.blocks(), kThreads, context);
   }
 
-  // The head's mean square plus eps, once its values are scaled.
+  // The head's mean square plus eps, once its values are scaled. `squares` holds the team's `count`
+  // sums.
   template <class Scale>
-  DEVICE float mean_square(const Summands& own, Scale scale) const {
+  DEVICE float mean_square(float* squares, int count, const ItemPair& pair, const Items& items,
+                           Scale scale) const {
 #pragma unroll
-    for (int i = 0; i < kSummed; ++i) {
-      own.squares[own.places[i]] =
-          sum_of_squares<kHeadItem>([&](int n) { return scale(own.items[i][n]); });
+    for (int i = 0; i < 2; ++i) {
+      squares[pair.channels[i] / kHeadItem] =
+          sum_of_squares<kHeadItem>([&](int n) { return scale(items[i][n]); });
     }
     device::sync_warp();
-    return device::fma(short_row_total(own.squares, own.count), per_column, scale(scale(eps)));
+    return device::fma(short_row_total(squares, count), per_column, scale(scale(eps)));
   }
 
-  DEVICE void normalise(const Summands& own, const Packs& weights, Packs& packs) const {
-    const float mean = mean_square(own, [](float value) { return value; });
+  DEVICE void normalise(float* squares, int count, const ItemPair& pair, const Items& weights,
+                        Items& items) const {
+    const float mean = mean_square(squares, count, pair, items, [](float value) { return value; });
     float factor = device::rsqrt(mean);
     if constexpr (kSquaresMayLeaveRange<T>) {
       const SquaresRange range(mean);
       if (__builtin_expect(device::ballot(range.is_left()) != 0, false)) {
         device::sync_warp();
-        const float scaled_mean = mean_square(own, Times{range.scale()});
+        const float scaled_mean = mean_square(squares, count, pair, items, Times{range.scale()});
         if (range.is_left()) {
           factor = range.factor(scaled_mean);
 #pragma unroll
-          for (auto& pack : packs) pack = pack.of([&](int n) { return pack[n] * range.lift(); });
+          for (auto& item : items)
+            item = HeadItem<T>::of([&](int n) { return item[n] * range.lift(); });
         }
       }
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      packs[i] = Pack<T, N>::of(
-          [&](int n) { return packs[i][n] * factor * (weight_offset + weights[i][n]); });
+      items[i] = HeadItem<T>::of(
+          [&](int n) { return items[i][n] * factor * (weight_offset + weights[i][n]); });
     }
   }
 
@@ -131,45 +119,37 @@ struct NormRotaryCache : Kernel {
     const Route& route = device::pick(routes, is_cached + is_value);
     const uint32_t first_block = is_value ? first_value_block : is_cached ? first_key_block : 0;
     const HeadTeams::Place place = route.teams.place(block - first_block);
-
-    const PackPair<N> pair(place, route.apart);
+    const ItemPair pair(place, route.apart);
     T* head = route.head_at(place);
     const uint32_t *own_position = positions.at(place.token), *own_slot = slots.at(place.token);
     await_inputs(head, own_position);
 
-    Packs packs, weights;
-    pair.load(head, packs);
-    Summands own;
-    own.squares = shared.squares + kSummed * (device::thread() - place.member);
-    own.count = kSummed * route.teams.threads();
-    if constexpr (N == kHeadItem) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) own.items[i] = packs[i], own.places[i] = pair.channels[i] / N;
-    } else {
-      const uint32_t channel = place.member * kHeadItem;
-      own.items[0] = Item::load_or_zeros(head + channel, route.weight && channel < place.size);
-      own.places[0] = place.member;
-    }
+    const LeanIndices::Entry position = positions.load(own_position);
+    Items items, weights;
+    pair.load(head, items);
     pair.load(route.weight, weights, route.weight);
     const LeanIndices::Entry slot = slots.load(own_slot);
     const float scale = route.load_scale(place.head);
     device::keep_load_order();
 
-    const LeanIndices::Entry position = positions.load(own_position);
     const bool turns = (place.member < route.turning) & position.is_below(cos_sin_rows);
-    const Angle* angles = lean_row(cos_sin + place.member * N, position.low, cos_sin_stride);
-    const auto cosines = Pack<Angle, N>::load_or_zeros(angles, turns);
-    const auto sines = Pack<Angle, N>::load_or_zeros(angles + route.turning * N, turns);
+    const Angle* angles =
+        lean_row(cos_sin + place.member * kHeadItem, position.low, cos_sin_stride);
+    const auto cosines = HeadItem<Angle>::load_or_zeros(angles, turns);
+    const auto sines = HeadItem<Angle>::load_or_zeros(angles + route.turning * kHeadItem, turns);
     device::keep_load_order();
 
-    if (route.weight) normalise(own, weights, packs);
-    if (turns) {
-      float turned[2][N];
-      neox ? turn_pairs<true>(packs, cosines, sines, false, turned)
-           : turn_pairs<false>(packs, cosines, sines, false, turned);
-      packs[0] = Pack<T, N>::round(turned[0]), packs[1] = Pack<T, N>::round(turned[1]);
+    if (route.weight) {
+      float* squares = shared.squares + 2 * (device::thread() - place.member);
+      normalise(squares, 2 * route.teams.threads(), pair, weights, items);
     }
-    is_cached ? writer.store(route, slot, place.head, scale, pair, packs) : pair.store(head, packs);
+    if (turns) {
+      float turned[2][kHeadItem];
+      neox ? turn_pairs<true>(items, cosines, sines, false, turned)
+           : turn_pairs<false>(items, cosines, sines, false, turned);
+      items[0] = HeadItem<T>::round(turned[0]), items[1] = HeadItem<T>::round(turned[1]);
+    }
+    is_cached ? writer.store(route, slot, place.head, scale, pair, items) : pair.store(head, items);
   }
 };
 
@@ -184,20 +164,6 @@ bool suits_one_launch(const NormRotaryCacheArgs& args) {
          (args.cos_sin_type == args.type || args.cos_sin_type == Float::f32) &&
          wide_rows(args.cos_sin_type, args.cos_sin) &&
          suits_lean(args.cos_sin_rows, args.cos_sin.stride, args.positions.stride);
-}
-
-// Up to here, half the channels a thread are faster.
-constexpr double kSpreadWaves = 0.5;
-
-template <class T, class Angle>
-void launch_fused(const NormRotaryCacheArgs& args, Context& context) {
-  using Spread = NormRotaryCache<T, Angle, kHeadItem / 2>;
-  const int64_t size = args.cache.keys.size;
-  const int64_t elements = args.tokens * (args.heads + 2 * args.cache.kv_heads) * size;
-  if (is_small(elements, context, kSpreadWaves) &&
-      Spread::team_for(size) <= device::traits(context).warp)
-    return Spread::launch(args, context);
-  NormRotaryCache<T, Angle, kHeadItem>::launch(args, context);
 }
 
 void launch_head_norm(const NormRotaryCacheArgs& args, const TokenHeads& out,
@@ -246,8 +212,8 @@ void launch(const NormRotaryCacheArgs& args, Context& context) {
   if (!suits_one_launch(args)) return launch_steps(args, context);
   with_half_type(args.type, [&](auto element) {
     using T = decltype(element);
-    args.cos_sin_type == Float::f32 ? launch_fused<T, float>(args, context)
-                                    : launch_fused<T, T>(args, context);
+    args.cos_sin_type == Float::f32 ? NormRotaryCache<T, float>::launch(args, context)
+                                    : NormRotaryCache<T, T>::launch(args, context);
   });
 }
 

@@ -160,17 +160,6 @@ DEVICE void store_float(T* to, float value) {
   Pack<T, 1>::round({value}).store(to);
 }
 
-// nvcc would store a pack of two words in two halves, each with gaps.
-template <class T, int N>
-DEVICE void store_whole(const Pack<T, N>& pack, T* to) {
-  if constexpr (Pack<T, N>::kWords == 2) {
-    *reinterpret_cast<uint64_t*>(Pack<T, N>::at(to)) =
-        uint64_t{pack.words[1]} << 32 | pack.words[0];
-  } else {
-    pack.store(to);
-  }
-}
-
 // Splits a row of any alignment into items of N elements that lie apart, so that a warp's accesses
 // are adjacent. The last elements may repeat earlier ones, which keeps all of them in the row: so
 // an output must not be an input.

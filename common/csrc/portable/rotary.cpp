@@ -158,6 +158,16 @@ struct NarrowRotary : Kernel {
     launch_rows(NarrowRotary{{}, args, grid, length, parts, query_runs}, context);
   }
 
+  // nvcc would store a pack of two words in two halves, each with gaps.
+  static DEVICE void store(const Pack<T, N>& pack, T* to) {
+    if constexpr (Pack<T, N>::kWords == 2) {
+      *reinterpret_cast<uint64_t*>(Pack<T, N>::at(to)) =
+          uint64_t{pack.words[1]} << 32 | pack.words[0];
+    } else {
+      pack.store(to);
+    }
+  }
+
   DEVICE void operator()(Shared&) const {
     const auto [token, item] = grid.place(device::block());
     const auto [batch, step] = length.divide(token);
@@ -190,7 +200,7 @@ struct NarrowRotary : Kernel {
 #pragma unroll
       for (int p = 0; p < kPacks; ++p) {
         const Pack<T, N> pack = angles.known ? Pack<T, N>::round(turned[p]) : packs[h][p];
-        if (h < count) store_whole(pack, first + p * apart);
+        if (h < count) store(pack, first + p * apart);
       }
     }
   }

@@ -104,7 +104,9 @@ constexpr bool is_held_whole(int64_t items) {
 // doubles the code, so it is for aligned 16-bit data.
 //
 // Past that, a medium row gets 32 lanes in place of a block, since an H200 starts only one block in
-// 1.2 ns. That takes kMaySpread too, and one more copy of the code.
+// 1.2 ns: 4,096 rows of 264 take 3.2 us, not 5.6. That needs kMaySpread too, and one more copy of
+// the code.
+//
 // make(lanes, depth) gives the kernel.
 template <bool kMaySpread, bool kMayBeMedium = true, class Make>
 void launch_teams(int64_t rows, int64_t items, double fills, Context& context, Make make) {
