@@ -235,7 +235,7 @@ def shaped_row(rig, shape, width):
 @pytest.mark.parametrize(
     ("width", "dtype"),
     [
-        (5000, bfloat16),
+        (9000, bfloat16),
         (4501, float32),
         pytest.param(140_008, float16, marks=pytest.mark.large),
     ],

@@ -1,5 +1,5 @@
 // The tokens of a row that may be drawn, in two forms: a shortlist, or chunks that each pass reads
-// again. Both give the same results, since keys are distinct and masses are integers.
+// again. Both give the same results, since ranks are distinct and masses are integers.
 #pragma once
 
 #include "sample_chunks.h"
@@ -9,9 +9,6 @@ namespace llm_kernels::sampling {
 
 constexpr int kIdBits = ceil_log2(kMaxVocabulary), kLastId = kMaxVocabulary - 1;
 
-// A token that ranks ahead of another has the larger key. A "cut" is the least key that is kept.
-using Key = uint64_t;
-
 // What is known of a row once its summaries have been read.
 struct Row {
   Logits logits;
@@ -19,20 +16,6 @@ struct Row {
   Softmax softmax;
   float floor;           // the least logit of a candidate
   float min_log_weight;  // by min-p
-
-  // Without the bits that the type lacks, a selection takes fewer rounds.
-  DEVICE int unused_bits() const {
-    return logits.type == Float::bf16 ? 16 : logits.type == Float::f16 ? 13 : 0;
-  }
-
-  DEVICE Key key_of(Token token) const {
-    return Key{order_of(token.logit + 0.0f) >> unused_bits()} << kIdBits | (kLastId - token.id);
-  }
-
-  // At most the logit of any candidate that `cut` keeps.
-  DEVICE float floor_under(Key cut) const {
-    return device::fmax(floor, from_order(uint32_t(cut >> kIdBits) << unused_bits()));
-  }
 
   DEVICE float score(Token token, uint32_t word) const {
     const float z = softmax.log_weight(token.logit);
@@ -68,6 +51,21 @@ class Leader {
   uint64_t best_ = 0;
 };
 
+// A token for each chunk, which ranks among these as the chunk's best does.
+struct ChunkMaxima {
+  const Row& row;
+  const Chunks& chunks;
+
+  static DEVICE Token token_of(int32_t index, Summary chunk) { return {chunk.max, index * kChunk}; }
+
+  template <class Visit>
+  DEVICE void for_each(float, Visit visit) const {
+    chunks.for_each([&](int32_t index, Summary chunk) {
+      if (chunk.max >= row.floor) visit(token_of(index, chunk));
+    });
+  }
+};
+
 // The candidates in a list of chunks. Adjacent threads take adjacent octets of it.
 struct ListedChunks {
   static constexpr int kChunkOctets = kChunk / Octet::kTokens;
@@ -84,10 +82,9 @@ struct ListedChunks {
     return chunks[octet / kChunkOctets] * kChunk + octet % kChunkOctets * Octet::kTokens;
   }
 
-  // Visits at least the candidates that `cut` keeps.
   template <class Visit>
-  DEVICE void for_each(Key cut, Visit visit) const {
-    const float least = row.floor_under(cut);
+  DEVICE void for_each(float least, Visit visit) const {
+    least = device::fmax(least, row.floor);
     for_octets([&](int32_t first, const float (&logits)[Octet::kTokens]) {
 #pragma unroll
       for (int i = 0; i < Octet::kTokens; ++i) {
@@ -98,8 +95,8 @@ struct ListedChunks {
 
   // The token with the best score of those that `cut` keeps, which is known to reach `bar`. Only
   // the few tokens whose bound reaches the warp's best so far get their exact score.
-  DEVICE Token draw(Team& team, Key cut, float bar) const {
-    const float least = row.floor_under(cut);
+  DEVICE Token draw(Team& team, Cut cut, float bar) const {
+    const float least = device::fmax(cut.logit, row.floor);
     Leader leader;
     for_octets([&](int32_t first, const float (&logits)[Octet::kTokens]) {
       uint32_t words[Octet::kTokens], passed = 0;
@@ -118,7 +115,7 @@ struct ListedChunks {
         for (int i = 1; i < Octet::kTokens; ++i) {
           if (i == chosen) token.logit = logits[i], word = words[i];
         }
-        if (row.key_of(token) >= cut) leader.offer(row.score(token, word), token.id);
+        if (cut.keeps(token)) leader.offer(row.score(token, word), token.id);
       }
       bar = leader.warp_score_or(bar);
     });
@@ -148,53 +145,74 @@ struct ListedChunks {
 // Candidates in shared memory, with their scores. Thread i fills and visits entries i, i + threads
 // and so on.
 struct Shortlist {
-  static constexpr int kCapacity = 2048;
+  static constexpr int kCapacity = 4096;
   static_assert(kCapacity <= 1 << Leader::kTagBits);
+  // So few can be ranked by comparing all pairs.
+  static constexpr int kRankLanes = 4, kMaxRanked = kTeamThreads / kRankLanes;
 
   struct Shared {
     Token tokens[kCapacity];
     float scores[kCapacity];
+    Mass masses[kMaxRanked], top_k_mass;
     int32_t found;  // by list_ids(); starts at 0
   };
 
   const Row& row;
   Shared& shared;
   int32_t count = 0;
+  uint32_t own_units = 0;
 
-  // Returns whether they fit. A chunk with a single candidate need not be read.
-  DEVICE bool gather(const Chunks& chunks, const ChunkList& list) {
-    if (list.count > kCapacity) return false;  // each chunk has a candidate
-    const ListedChunks others{row, list.indices + list.singles, list.count - list.singles};
-    row.logits.with_fixed_type(
-        [&](const Logits& logits) { list_ids(others, logits, list.singles); });
-    device::barrier();
-    count = list.singles + shared.found;
-    if (count > kCapacity) return false;
-    for_entries([&](int i) {
-      const Token token = i < list.singles
-                              ? chunks.best_token(list.indices[i])
-                              : Token{row.logits[shared.tokens[i].id], shared.tokens[i].id};
-      shared.tokens[i] = token;
-      shared.scores[i] = row.score(token, row.philox.word(token.id));
-    });
-    return true;
+  DEVICE bool overflowed() const { return count > kCapacity; }
+
+  // An exchange must come between this and gather().
+  DEVICE void empty() const {
+    if (device::thread() == 0) shared.found = 0;
   }
 
+  // A chunk with a single candidate need not be read.
+  DEVICE void gather(const Chunks& chunks, const ChunkList& list) {
+    count = list.single_count + list.count;  // each chunk has a candidate
+    if (overflowed()) return;
+    const ListedChunks others{row, list.indices, list.count};
+    row.logits.with_fixed_type(
+        [&](const Logits& logits) { list_ids(others, logits, list.single_count); });
+    device::barrier();
+    count = list.single_count + shared.found;
+    if (overflowed()) return;
+    own_units = 0;
+    for_entries([&](int i) {
+      const Token token = i < list.single_count
+                              ? chunks.best_token(list.singles[i])
+                              : Token{row.logits[shared.tokens[i].id], shared.tokens[i].id};
+      const Mass mass = mass_of(row.softmax.weight(token.logit));
+      shared.tokens[i] = token;
+      shared.scores[i] = row.score(token, row.philox.word(token.id));
+      if (i < kMaxRanked) shared.masses[i] = mass;
+      own_units += uint32_t(mass >> kUnitShift);
+    });
+  }
+
+  // A close lower bound on the entries' mass, which takes only 32 bits to sum.
+  DEVICE Mass least_mass(Team& team) const { return Mass{team.sum(own_units)} << kUnitShift; }
+
   template <class Visit>
-  DEVICE void for_each(Key, Visit visit) const {
+  DEVICE void for_each(float, Visit visit) const {
     for_entries([&](int i) { visit(shared.tokens[i]); });
   }
 
-  DEVICE Token draw(Team& team, Key cut, float) const {
+  DEVICE Token draw(Team& team, Cut cut, float) const {
     Leader leader;
     for_entries([&](int i) {
       const Token token = shared.tokens[i];
-      if (row.key_of(token) >= cut) leader.offer(shared.scores[i], token.id, i);
+      if (cut.keeps(token)) leader.offer(shared.scores[i], token.id, i);
     });
     return shared.tokens[leader.winner(team).tag];
   }
 
  private:
+  static constexpr int kUnitShift = 21;
+  static_assert(kCapacity * kMassScale / (1 << kUnitShift) <= 0x1p31f);
+
   template <class Visit>
   DEVICE void for_entries(Visit visit) const {
 #pragma unroll 1
@@ -206,10 +224,10 @@ struct Shortlist {
                        int32_t first_place) const {
     constexpr int kBatch = 32 / Octet::kTokens;
 #pragma unroll 1
-    for (int start = warp() * device::kWarp; start < source.octets();
+    for (int start = warp() * kBatch * device::kWarp; start < source.octets();
          start += kBatch * kTeamThreads) {
       const auto first = [&](int n) {
-        return source.first_token(start + n * kTeamThreads + lane());
+        return source.first_token(start + n * device::kWarp + lane());
       };
       Octet octets[kBatch];
       logits.load(octets, first);
@@ -229,6 +247,7 @@ struct Shortlist {
         const uint32_t bit = device::first_lane(passed);
         shared.tokens[place++].id = first(bit / Octet::kTokens) + bit % Octet::kTokens;
       }
+      if (device::ballot(passed != 0)) return;  // the list has overflowed
     }
   }
 };

@@ -26,10 +26,12 @@ struct DistanceBins {
 // How much of a chunk may be drawn.
 enum class Part { none, best_token, any };
 
-// Indices of chunks in no order. Those of which only the best token may be drawn come first.
+// Indices of chunks, in no order.
 struct ChunkList {
-  const uint16_t* indices;
-  int32_t count, singles;
+  const uint16_t* indices;  // of Part::any
+  int32_t count;
+  const uint16_t* singles;  // of Part::best_token
+  int32_t single_count;
 };
 
 // A thread takes pairs of chunks. Each pass reads them anew, after the first from L1. A "reach" is
@@ -38,17 +40,28 @@ class Chunks {
  public:
   struct Shared {
     uint32_t counts;  // of the list's two kinds, in the halves of the word
-    // The kinds grow apart from the middle. Only what a row needs is allocated, so this comes last.
-    uint16_t indices[2 * kMaxChunks];
-
-    static constexpr size_t unused_bytes(int32_t chunks) {
-      return 2 * (kMaxChunks - chunks) * sizeof(uint16_t);
-    }
+    // One kind fills a row's worth from each end. No more is allocated, so this comes last.
+    uint16_t indices[kMaxChunks];
   };
 
   DEVICE Chunks(Shared& shared, Team& team, const Summaries& all, int64_t row)
       : shared_(shared), team_(team), summaries_(all.data + row * all.chunks), count_(all.chunks) {
-    if (device::thread() == 0) shared.counts = 0;
+    empty_list();
+  }
+
+  // An exchange must come between this and list().
+  DEVICE void empty_list() const {
+    if (device::thread() == 0) shared_.counts = 0;
+  }
+
+  template <class Visit>
+  DEVICE void for_each(Visit visit) const {
+#pragma unroll 1
+    for (int32_t index = 2 * device::thread(); index < count_; index += kStep) {
+      const Pair pair = pair_at(index);
+      visit(index, pair.even);
+      visit(index + 1, pair.odd);
+    }
   }
 
   // Comes first, so it has several loads in flight.
@@ -105,34 +118,40 @@ class Chunks {
     return reach(k);
   }
 
-  // Within this lies the share p of the row's mass, which goes to `total`. A chunk's best token
-  // counts at its own distance. The rest may be many light tokens or a few heavy ones; either way,
-  // those that weigh less than `lost / kChunk` of the rest add up to less than `lost` of it.
-  DEVICE float top_p_reach(const Softmax& softmax, const Settings& settings, Mass& total) const {
-    constexpr float kRounding = 1e-4f;
-    const float unit = (0x1p31f / kChunk) * device::fast_reciprocal(count_);  // so no sum overflows
-    const float lost = 0.5f * (1 - settings.top_p), negligible = lost / 16;
+  // Within this lies the share top_p of the row's mass, or at a `guess` most likely does. A guess
+  // also finds that mass, `total`, which the other kind of call needs.
+  //
+  // A chunk's best token counts at its own distance. The guess takes the rest to be one or two
+  // tokens. But they may be many, and what is sure is only this: those that weigh less than
+  // `lost / kChunk` of the rest add up to less than `lost` of it.
+  DEVICE float top_p_reach(const Softmax& softmax, const Settings& settings, bool guess,
+                           Mass& total) const {
+    constexpr float kRounding = 1e-4f, kMaxGuessedWeight = 0x1p11f;
+    const float unit =
+        0x1p31f * device::fast_reciprocal(guess ? kMaxGuessedWeight : float(total) / kMassScale);
+    const float lost = 0.5f * (1 - settings.top_p), share = guess ? 0.5f : lost / kChunk;
     Mass own = 0;
     for_each([&](int32_t, Summary chunk) {
       const float best = softmax.weight(chunk.max), rest = best * (chunk.weight_sum() - 1);
       own += mass_of(best * chunk.weight_sum());
       add(softmax.below_max(chunk.max), uint32_t(best * unit));
-      if (rest > negligible) {
-        add(fast_log2(rest * (lost / kChunk)) * kLn2 * settings.temperature,
-            uint32_t(rest * (1 - lost) * unit));
-      }
+      add(fast_log2(device::fmin(rest, best) * share) * (kLn2 * settings.temperature),
+          uint32_t(rest * ((1 - lost) * unit)));
     });
     total = team_.sum(own);
-    return reach(uint32_t((settings.top_p + kRounding) * float(total) * (unit / kMassScale)) + 1);
+    const float weight = float(total) / kMassScale;
+    const bool overflowed = guess && weight > kMaxGuessedWeight;
+    return reach(overflowed ? 0 : uint32_t((settings.top_p + kRounding) * weight * unit) + 1);
   }
 
-  // A thread notes part_of(summary) for its chunks in the bits of two words, and then lists them.
+  // A thread notes part_of(index, summary) for its chunks in the bits of two words, and then lists
+  // them.
   template <class PartOf>
   DEVICE ChunkList list(PartOf part_of) const {
     static_assert(kMaxChunks <= 32 * kTeamThreads);
     uint32_t singles = 0, others = 0, bit = 1;
-    for_each([&](int32_t, Summary chunk) {
-      const Part part = part_of(chunk);
+    for_each([&](int32_t index, Summary chunk) {
+      const Part part = part_of(index, chunk);
       if (part == Part::best_token) singles |= bit;
       if (part == Part::any) others |= bit;
       bit <<= 1;
@@ -140,7 +159,7 @@ class Chunks {
     const uint32_t earlier =
         atomicAdd(&shared_.counts,
                   uint32_t(device::count_lanes(singles) << 16 | device::count_lanes(others)));
-    int32_t down = count_ - (earlier >> 16), up = count_ + (earlier & 0xFFFF);
+    int32_t down = count_ - (earlier >> 16), up = earlier & 0xFFFF;
 #pragma unroll 1
     for (uint32_t left = singles | others; left; left &= left - 1) {
       const uint32_t n = device::first_lane(left);
@@ -148,8 +167,8 @@ class Chunks {
           uint16_t(2 * device::thread() + n / 2 * kStep + n % 2);
     }
     device::barrier();
-    const int32_t below = shared_.counts >> 16, above = shared_.counts & 0xFFFF;
-    return {shared_.indices + count_ - below, below + above, below};
+    const int32_t single_count = shared_.counts >> 16, count = shared_.counts & 0xFFFF;
+    return {shared_.indices, count, shared_.indices + count_ - single_count, single_count};
   }
 
  private:
@@ -161,16 +180,6 @@ class Chunks {
 
   DEVICE Pair pair_at(uint32_t index) const {
     return *reinterpret_cast<const Pair*>(summaries_ + index);
-  }
-
-  template <class Visit>
-  DEVICE void for_each(Visit visit) const {
-#pragma unroll 1
-    for (int32_t index = 2 * device::thread(); index < count_; index += kStep) {
-      const Pair pair = pair_at(index);
-      visit(index, pair.even);
-      visit(index + 1, pair.odd);
-    }
   }
 
   // Ignores the distance's sign.

@@ -14,6 +14,20 @@ struct alignas(8) Token {
   int32_t id;
 };
 
+// Keeps the tokens that rank no lower than one with this logit and id.
+struct Cut {
+  float logit = -kInfinity;
+  int32_t id = INT32_MAX;
+
+  static DEVICE Cut ahead_of(Token token) { return {token.logit, token.id - 1}; }
+
+  DEVICE bool keeps(Token token) const {
+    return (token.logit > logit) | ((token.logit == logit) & (token.id <= id));
+  }
+
+  DEVICE Cut stricter(Cut other) const { return keeps({other.logit, other.id}) ? other : *this; }
+};
+
 // How a row is drawn from: the first of these that applies.
 enum class Method { greedy, top_k, top_p, min_p, unfiltered };
 
@@ -23,7 +37,7 @@ struct Settings {
   float top_p, min_p;
   int32_t top_k;
   float logprob_scale;
-  bool logprob_of_all;  // whether a logprob is wanted, and refers to every token
+  bool logprob_of_all, logprob_of_kept;  // which tokens a logprob refers to, if one is wanted
 
   DEVICE Settings(const SampleArgs& args, int64_t row) {
     const auto value = [&](const SampleSetting& setting) {
@@ -48,6 +62,7 @@ struct Settings {
     logprob_scale = args.logprobs_mode == Logprobs::raw ? 1 : scale;
     logprob_of_all = args.logprobs.data &&
                      (args.logprobs_mode != Logprobs::processed || method == Method::unfiltered);
+    logprob_of_kept = args.logprobs.data && !logprob_of_all;
   }
 };
 

@@ -113,7 +113,7 @@ struct Summarize : Kernel {
   static DEVICE float sum_weights(Values& below_max, float scale) {
     float sum = 0;
     for_each(below_max, [&](float value) {
-      sum += device::fast_exp2(device::fmax(value, -kInfinity) * (scale * kLog2E));
+      sum += __saturatef(device::fast_exp2(value * (scale * kLog2E)));  // 0 for NaN
     });
     return lanes_sum<kLanes>(sum);
   }

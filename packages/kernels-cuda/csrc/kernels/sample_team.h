@@ -60,7 +60,10 @@ class Team {
 
   DEVICE float max(float value) { return from_order(max(order_of(value))); }
 
-  DEVICE uint64_t sum(uint64_t value) { return sum_of_warps(warp_total(value), kTeamWarps); }
+  template <class T>
+  DEVICE T sum(T value) {
+    return sum_of_warps(warp_total(value), kTeamWarps);
+  }
 
   // For a histogram whose total fits 32 bits.
   DEVICE void add(int bin, uint32_t amount) { atomicAdd(&shared_.low_words[bin], amount); }
@@ -71,7 +74,7 @@ class Team {
     if (high) atomicAdd(&shared_.high_words[bin], high);
   }
 
-  // The first bin at which the running sum reaches `wanted`, which is positive. Empties the bins.
+  // The first bin at which the running sum reaches `wanted`; none for 0. Empties the bins.
   // A barrier must come between the last add() and this.
   template <class T>
   DEVICE Crossing find_crossing(T wanted) {
