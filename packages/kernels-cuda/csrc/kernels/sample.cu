@@ -60,10 +60,11 @@ template <Float kType>
 void summarize(const SampleArgs& args, const Summaries& summaries, bool whole_octets,
                Context& context) {
   using Chosen = Summarize<kType>;
-  // Stretches are as short as lets all blocks run at once.
+  // Stretches are as short as lets all blocks run at once. The cap only shortens the last wave of a
+  // huge batch: on an H200, 256 rows of 151,936 take up to 1.5 us more with a cap of 8.
+  constexpr int64_t kMaxSteps = 32;
   const int64_t blocks = int64_t{sm_count(context)} * Chosen::kResidentBlocks;
   const int64_t steps = ceil_div(summaries.chunks, Chosen::kStepChunks);
-  constexpr int64_t kMaxSteps = 8;
   const int64_t stretch_steps =
       min(ceil_div(steps, max<int64_t>(blocks / args.rows, 1)), kMaxSteps);
   const int64_t stretches = ceil_div(steps, stretch_steps);
@@ -95,7 +96,8 @@ void launch(const SampleArgs& args, Context& context) {
   first(args, summaries, whole_octets, context);
 
   size_t shared_bytes = sizeof(Draw::Shared) - (kMaxChunks - chunks) * sizeof(uint16_t);
-  // Blocks that start early crowd onto the first SMs to have room, and then take twice as long.
+  // Blocks that start early would crowd onto the first SMs with room. If each can have an SM, it
+  // asks for too much memory to share one: on an H200, top-p on 32 rows takes 13.5 us and not 15.6.
   const device::Traits& gpu = device::traits(context);
   if (args.rows <= gpu.cores) shared_bytes = max(shared_bytes, gpu.shared_bytes / 2 + 1);
   device::launch(Draw{{}, args, summaries, whole_octets}, {args.rows, Draw::kThreads, shared_bytes},

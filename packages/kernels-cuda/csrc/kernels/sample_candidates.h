@@ -145,6 +145,7 @@ struct ListedChunks {
 // Candidates in shared memory, with their scores. Thread i fills and visits entries i, i + threads
 // and so on.
 struct Shortlist {
+  // For one row of 151,936 on an H200, top-p takes 8 us with 500 entries and 80 with no shortlist.
   static constexpr int kCapacity = 4096;
   static_assert(kCapacity <= 1 << Leader::kTagBits);
   // So few can be ranked by comparing all pairs.

@@ -127,6 +127,7 @@ class Chunks {
   DEVICE float top_p_reach(const Softmax& softmax, const Settings& settings, bool guess,
                            Mass& total) const {
     constexpr float kRounding = 1e-4f, kMaxGuessedWeight = 0x1p11f;
+    // The bins have 32 bits for the row's whole weight, which a guess does not know yet.
     const float unit =
         0x1p31f * device::fast_reciprocal(guess ? kMaxGuessedWeight : float(total) / kMassScale);
     const float lost = 0.5f * (1 - settings.top_p), share = guess ? 0.5f : lost / kChunk;

@@ -61,6 +61,7 @@ class RowDraw {
  private:
   // A token below this has no mass, and no noise makes up for the distance.
   static constexpr float kMinLogWeight = -29;
+  // A try takes two passes over the candidates. Finding the cut and drawing take five to seven.
   static constexpr int kMaxRejections = 4;
 
   DEVICE bool has_top_p() const { return settings_.top_p < 1; }

@@ -55,7 +55,9 @@ DEVICE Cut select(Team& team, const Row& row, const Source& source, Amount wante
     // A thread adds a run in one bin at once, or ties would all queue for one address.
     int bin = 0;
     Amount run = 0;
+    const float most = keys.cut_at(high).logit;
     source.for_each(keys.cut_at(high - span).logit, [&](Token token) {
+      if (token.logit > most) return;
       const uint64_t depth = high - keys.of(token);  // wraps for a larger key
       if (depth > span) return;
       if (int(depth >> shift) != bin && run > 0) team.add(bin, run), run = 0;

@@ -13,6 +13,7 @@ namespace llm_kernels::sampling {
 template <Float kType>
 struct Summarize : Kernel {
   static constexpr int kThreads = 128, kResidentBlocks = 8;
+  // On an H200, two lanes are within 0.5 us either way, and eight up to 6 us slower for 256 rows.
   static constexpr int kLanes = 4, kStepChunks = kThreads / kLanes;
   static constexpr int kOctets = kChunk / (kLanes * Octet::kTokens);  // a lane's, in one step
   using Values = float[kOctets][Octet::kTokens];
