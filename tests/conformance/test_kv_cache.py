@@ -305,10 +305,10 @@ def test_the_fusion_has_the_bits_of_its_steps(rig, dtype, is_neox, sizes):
 @each("dtype", (FP16, BF16))
 @pytest.mark.parametrize("is_neox", [True, False], ids=["neox", "gptj"])
 def test_the_fusion_of_many_tokens(rig, dtype, is_neox):
-    """A GPU's threads then take twice the channels."""
+    """A GPU then runs its blocks in another order."""
     for sizes in ((128, 128), (72, 32, 64), (256, 256)):
         arguments = fused_arguments(
-            rig, 140_000 // sizes[0], dtype, *sizes, fp8=FN if sizes[0] == 72 else None
+            rig, 240_000 // sizes[0], dtype, *sizes, fp8=FN if sizes[0] == 72 else None
         )
         check_fusion(rig, arguments | dict(is_neox=is_neox))
 

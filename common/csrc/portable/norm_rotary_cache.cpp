@@ -8,6 +8,11 @@
 namespace llm_kernels {
 namespace {
 
+// A call of more waves runs its blocks from the last, so that the scattered writes to the cache
+// come first. On an H200 that takes 6 to 9% off from 512 tokens of 48 heads, and adds 0.08 us
+// below.
+constexpr double kMaxForwardWaves = 2;
+
 // A block has only queries, only keys or only values, so that its branches are uniform. A thread
 // holds two items of a head: the two halves of eight NeoX pairs, or else adjacent items. So it
 // turns them on its own, and a team exchanges only each item's sum of squares. On an H200, half as
@@ -37,7 +42,7 @@ struct NormRotaryCache : Kernel {
   const Angle* cos_sin;
   uint32_t cos_sin_stride, cos_sin_rows;
   float eps, per_column, weight_offset;
-  bool neox;
+  bool neox, from_end;
   SlotWriter writer;
   Route routes[3];
 
@@ -58,6 +63,7 @@ struct NormRotaryCache : Kernel {
         route(args.value, cache.kv_heads, cache.values.size, cache.values, nullptr, 0);
     // Adding -0 changes no weight, where 0 would change a weight of -0.
     const float weight_offset = args.weight_offset == 0 ? -0.0f : args.weight_offset;
+    const int64_t elements = args.tokens * (args.heads + 2 * cache.kv_heads) * size;
     const NormRotaryCache kernel{{},
                                  queries.teams.blocks(),
                                  queries.teams.blocks() + keys.teams.blocks(),
@@ -70,6 +76,7 @@ struct NormRotaryCache : Kernel {
                                  float(1.0 / size),
                                  weight_offset,
                                  args.neox,
+                                 !is_small(elements, context, kMaxForwardWaves),
                                  {cache, context},
                                  {queries, keys, values}};
     device::launch(kernel, kernel.first_value_block + values.teams.blocks(), kThreads, context);
@@ -114,7 +121,7 @@ struct NormRotaryCache : Kernel {
   }
 
   DEVICE void operator()(Shared& shared) const {
-    const uint32_t block = device::block();
+    const uint32_t block = from_end ? device::blocks() - 1 - device::block() : device::block();
     const bool is_cached = block >= first_key_block, is_value = block >= first_value_block;
     const Route& route = device::pick(routes, is_cached + is_value);
     const uint32_t first_block = is_value ? first_value_block : is_cached ? first_key_block : 0;
