@@ -13,9 +13,9 @@ from .compare import assert_same_bits
     [
         (24, 2056),
         (280, 200),
-        (120, 1016),
+        (128, 1016),
+        (1040, 776),
         pytest.param(4000, 264, marks=pytest.mark.large),
-        pytest.param(4000, 776, marks=pytest.mark.large),
         pytest.param(1200, 2880, marks=pytest.mark.large),
         pytest.param(300, 16_384, marks=pytest.mark.large),
         pytest.param(40_000, 200, marks=pytest.mark.large),
