@@ -1,14 +1,14 @@
-// Tiles of 16 rows, which are bound by memory. A stage is about 32 KB.
+// Tiles of 16 rows, which are bound by memory. Four warps' stages are about 32 KB.
 #include "attention/mma_attention.h"
 
 namespace llm_kernels {
 namespace {
 
-template <int kChannels, int kValueChannels, int kSlices, int kKeysOfWarp>
+template <int kChannels, int kValueChannels, int kSlices, int kKeys>
 struct Decode {
-  static constexpr int kSize = kChannels, kValueSize = kValueChannels, kWarpKeys = kKeysOfWarp;
-  static constexpr int kRowWarps = 1, kChannelWarps = kSlices, kKeyWarps = 4 / kSlices;
-  static constexpr int kResidentBlocks = 2, kMinPartKeys = 128;
+  static constexpr int kSize = kChannels, kValueSize = kValueChannels, kTeamKeys = kKeys;
+  static constexpr int kRowWarps = 1, kChannelWarps = kSlices;
+  static constexpr int kMinPartKeys = 128;
 };
 
 using Decode64 = Decode<64, 64, 1, 32>;
@@ -19,15 +19,15 @@ using Latent = Decode<kMaxLatentSize, kMaxWideSize, 4, 32>;
 
 }  // namespace
 
-void launch_decode(const AttentionArgs& args, QueryCounts queries, Context& context) {
-  const int64_t size = max(args.cache.keys.size, args.cache.values.size);
-  if (size <= 64) return launch_mma<Decode64>(args, queries, context);
-  if (size <= 128) return launch_mma<Decode128>(args, queries, context);
-  launch_mma<Decode256>(args, queries, context);
+void launch_decode(const Batch& batch, Context& context) {
+  const int64_t size = head_size(batch);
+  if (size <= 64) return launch_mma<Decode64>(batch, context);
+  if (size <= 128) return launch_mma<Decode128>(batch, context);
+  launch_mma<Decode256>(batch, context);
 }
 
-void launch_wide(const AttentionArgs& args, QueryCounts queries, bool latent, Context& context) {
-  latent ? launch_mma<Latent>(args, queries, context) : launch_mma<Wide>(args, queries, context);
+void launch_wide(const Batch& batch, bool latent, Context& context) {
+  latent ? launch_mma<Latent>(batch, context) : launch_mma<Wide>(batch, context);
 }
 
 }  // namespace llm_kernels

@@ -4,66 +4,55 @@
 namespace llm_kernels {
 namespace {
 
-// A block for each slot makes the same plan as the kernel before it, while that still runs. The
-// blocks of a tile's parts then share its quads. The more parts, the more lanes add up one quad, so
-// that a lane's loads are all in flight at once.
+// Each slot has some blocks, which make the same plan as the kernel before them while that still
+// runs. Those of a tile's parts then share its quads. The more parts, the more lanes add up one
+// quad, so that all loads are in flight at once.
 struct MergeParts : Kernel {
   static constexpr int kThreads = 256, kLoads = 4;
-  struct Shared {
-    Plan<kThreads> plan;
-    Work work;
-  };
-  Batch batch;
+  static constexpr int kBlockQuads = kLoads * kThreads;  // that it loads
+  using Shared = Survey::Shared;
   Partials partials;
-  Divisor row_quads;
+  Divisor row_quads, slot_blocks;
+  Batch batch;
 
   DEVICE void operator()(Shared& shared) const {
-    shared.plan.make(batch);
-    if (device::block() >= shared.plan.part_count()) return await_inputs();
-    shared.plan.find(batch, device::block(), shared.work);
-    const Work work = shared.work;
-    int lanes = 1;
-    while (lanes < device::kWarp && lanes * kLoads < work.parts) lanes *= 2;
-    const int at_once = kThreads / lanes, member = device::thread() % lanes;
-    const int own = device::thread() / lanes, quads = work.rows * int(row_quads.value());
+    const Survey survey = Survey::take(batch, Survey::read_first(batch), shared, kThreads);
+    const auto [slot, share] = slot_blocks.divide(device::block());
+    const Work work = survey.plans_any() ? Plan<true>{}.find(batch, survey, slot) : Work{};
+    // The next kernel waits only for this one, so one block at least waits for the last.
+    if (work.rows == 0) return device::block() == 0 ? await_inputs() : void();
+    const float value_scale = cache_scale(batch.args.cache.values, work.kv_head);
+    const int heads = batch.kv_heads.value(), quads = work.rows * int(row_quads.value());
+    const int lanes_log = min(32 - __clz((work.parts - 1) / kLoads), 5), lanes = 1 << lanes_log;
+    const int at_once = kThreads >> lanes_log, blocks = slot_blocks.value();
+    const int first_slot = work.slot - work.part * heads, member = lane() & (lanes - 1);
     await_inputs();
-
-    for (int first = work.part * at_once; first < quads; first += work.parts * at_once) {
-      const auto [row, column] = row_quads.divide(min(first + own, quads - 1));
-      Quad quad;
-      for (int first_part = member; first_part < work.parts; first_part += kLoads * lanes) {
-        Quad loaded[kLoads];
-#pragma unroll
-        for (int i = 0; i < kLoads; ++i) {
-          const int part = first_part + i * lanes;
-          const int slot = work.slot + (part - work.part) * int(batch.args.cache.kv_heads);
-          if (part >= work.parts) continue;
-          loaded[i] = {Pack<float, 4>::load(partials.sums_of(batch, slot, row) + 4 * column),
-                       partials.masses[Partials::place(batch, slot, row)]};
-        }
-#pragma unroll
-        for (const Quad& part : loaded) quad.add(part);
-      }
-      quad.add_lanes(lanes);
-      if (member == 0 && first + own < quads) store_result(batch, work, row, 4 * column, quad);
+#pragma unroll 1
+    for (int first = (work.part * blocks + share) * at_once; first < quads;
+         first += work.parts * blocks * at_once) {
+      const int own = first + (device::thread() >> lanes_log);
+      const auto [row, column] = row_quads.divide(min(own, quads - 1));
+      Quad quad =
+          add_parts<kLoads>(member, lanes, work.parts, [&, row = row, column = column](int part) {
+            const int its = first_slot + part * heads;
+            return Quad{Pack<float, 4>::load(partials.sums_of(batch, its, row) + 4 * column),
+                        partials.mass_of(batch, its, row)};
+          });
+      if (lanes > 1) quad.add_lanes(lanes);
+      if (member == 0 && own < quads)
+        store_quad(batch, work.row(batch, row), 4 * column, quad, value_scale);
     }
   }
 };
 
 }  // namespace
 
-Partials make_partials(const Batch& batch, Context& context) {
-  if (context.batch_invariant) return {};
-  const int64_t rows = batch.slots.value() << batch.tile_log;
-  const int64_t sums = rows * batch.args.cache.values.size;
-  auto* memory = static_cast<float*>(context.scratch(sums * sizeof(float) + rows * sizeof(Mass)));
-  return {memory, reinterpret_cast<Mass*>(memory + sums)};
-}
-
 void launch_merge(const Batch& batch, const Partials& partials, Context& context) {
-  if (!partials.sums || knob("K_NO_MERGE", 0)) return;
-  device::launch(MergeParts{{}, batch, partials, Divisor(batch.args.cache.values.size / 4)},
-                 batch.slots.value(), MergeParts::kThreads, context);
+  if (!partials.sums) return;
+  const int64_t row_quads = batch.args.cache.values.size / 4;
+  const int64_t blocks = ceil_div(row_quads << batch.tile_log, MergeParts::kBlockQuads);
+  device::launch(MergeParts{{}, partials, Divisor(row_quads), Divisor(blocks), batch},
+                 batch.slots.value() * blocks, MergeParts::kThreads, context);
 }
 
 }  // namespace llm_kernels

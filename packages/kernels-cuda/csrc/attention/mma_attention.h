@@ -2,466 +2,349 @@
 #pragma once
 
 #include "attention/kernels.h"
-#include "ptx/convert.h"
+#include "attention/mma_warp.h"
+#include "attention/rows.h"
 #include "ptx/mbarrier.h"
 
 namespace llm_kernels {
 
-// A block takes one work at a time, and streams its keys and values through a ring of stages. Its
-// warps divide a step by rows, by keys and by channels, as Config says. A warp has 16 rows, whose
-// queries and sums stay in its registers. Warps that divide the channels add their scores through
-// shared memory, and those that divide the keys add their sums at the end.
+// A block takes one work at a time. Its teams of warps divide each step's keys. A team streams its
+// own through a ring of two stages, and meets the others only to merge their sums at the end.
 //
-// T is the type of the products. An fp8 cache is widened to fp16, which takes one instruction for
-// two codes, and each query is then scaled into the range of fp16.
+// A decode's block first takes the work of its fixed place. The parts of that tile are the blocks
+// of a cluster, which merge them in their shared memory. The block loads its first steps before it
+// surveys the lengths, and drops them if the sequence turns out to be planned.
 template <class T, bool kFp8, class Config>
 struct MmaAttention : Kernel {
-  static constexpr int kRowWarps = Config::kRowWarps, kKeyWarps = Config::kKeyWarps;
-  static constexpr int kChannelWarps = Config::kChannelWarps;
-  static constexpr int kWarps = kRowWarps * kKeyWarps * kChannelWarps;
-  static constexpr int kThreads = kWarps * device::kWarp, kResidentBlocks = Config::kResidentBlocks;
-  static constexpr int kItem = kFp8 ? 1 : 2, kMaxStages = 4;
-  static constexpr int kWarpKeys = max(Config::kWarpKeys, kFp8 ? 32 : 16);
-  static constexpr int kRows = 16 * kRowWarps, kKeys = kWarpKeys * kKeyWarps;
-  static constexpr int kWords = ceil_div(kWarpKeys, 32);  // with a bit for each of a warp's keys
-  static constexpr int kWarpSize = Config::kSize / kChannelWarps;
-  static constexpr int kWarpValueSize = Config::kValueSize / kChannelWarps;
-  static constexpr int kSharers = kRowWarps * kChannelWarps;  // warps that use the same keys
-  static constexpr bool kLatent = Config::kSize != Config::kValueSize;
-  static constexpr bool kMayCluster = kRowWarps == 1 && !kLatent;
+  using Warp = MmaWarp<T, kFp8, Config>;
+  using Role = typename Warp::Role;
+  using Stage = typename Warp::Stage;
+  static constexpr int kTeamWarps = Config::kRowWarps * Config::kChannelWarps;
+  static constexpr int kRows = 16 * Config::kRowWarps, kKeys = Warp::kKeys, kStages = 2;
+  static constexpr int kWords = ceil_div(kKeys, 32);         // with a bit for each of a team's keys
+  static constexpr int kThreads = 256, kResidentBlocks = 1;  // or two of half the size
+  static constexpr bool kDecode = kRows == kDecodeRows;
 
-  template <int kChannels>
-  using Lines = SwizzledTile<uint8_t, kKeys>[ceil_div(kChannels * kItem, kSwizzleBytes)];
-  struct SeparateStage {
-    Lines<Config::kSize> keys;
-    Lines<Config::kValueSize> values;
-  };
-  union LatentStage {
-    Lines<Config::kSize> keys, values;
-  };
-  using Stage = std::conditional_t<kLatent, LatentStage, SeparateStage>;
-
-  // Takes the ring's place at the end of a work.
   struct Results {
-    alignas(16) float sums[kKeyWarps][kRows][Config::kValueSize + 8];
-    Mass masses[kKeyWarps][kRows];
+    Pack<float, 4> sums[kRows][Config::kValueSize / 4 + 2];  // padded, for the banks
+    Pack<float, 2> masses[kRows];
   };
 
-  struct alignas(Stage) Shared {  // the ring follows, and then a cluster's inbox
-    Plan<kThreads> plan;
-    Work work;
-    uint32_t present[kMaxStages][kWarps][kWords];
-    Mbarrier inbox_full;
-    Pack<float, 4> scores[kChannelWarps > 1 ? kWarps * kWarpKeys / 8 : 1][device::kWarp];
+  struct SoloTeam {
+    union {
+      Stage ring[kStages];
+      Results results;
+    };
+  };
+  struct SlicedTeam : SoloTeam {
+    Pack<float, 4> scores[kTeamWarps][kKeys / 8][device::kWarp];
+  };
+  using Team = std::conditional_t<(Config::kChannelWarps > 1), SlicedTeam, SoloTeam>;
+
+  struct alignas(Team) Shared {  // the teams follow
+    Survey::Shared survey;
+
+    DEVICE Team& team(int index) { return reinterpret_cast<Team*>(this + 1)[index]; }
   };
 
-  Batch batch;
-  Partials partials;
+  int cluster_log, teams;
   Divisor row_quads;
-  int stages, ring_bytes;
-  int cluster;  // if above 1, there is one sequence, and a cluster has the parts of one tile
+  Partials partials;
+  Batch batch;
 
-  struct Role {
-    int channels = warp() % kChannelWarps;
-    int keys = warp() / kChannelWarps % kKeyWarps;
-    int rows = warp() / (kChannelWarps * kKeyWarps);
-
-    DEVICE int first_key() const { return keys * kWarpKeys; }
-    DEVICE int row(int half) const { return 16 * rows + 8 * half + fragment_row(); }
+  // What a warp knows of the keys in a stage.
+  struct Contents {
+    uint32_t present[kWords];
+    bool masked;  // whether a row may not see one
   };
 
-  static DEVICE void sync_sharers() { kSharers > 1 ? device::barrier() : device::sync_warp(); }
-
-  // The warp's queries as left operands, and the factors that turn their products into logits.
-  struct Queries {
-    uint32_t operands[kWarpSize / 16][4];
-    float factors[2];
-
-    // Of 16 channels, a lane's keys hold two pairs: adjacent in fp8, and else 8 apart.
-    DEVICE void load(const Batch& batch, const Work& work, Role role) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const char* query = query_address(batch, work, role.row(half));
-        const int first = role.channels * kWarpSize + fragment_part() * (kFp8 ? 4 : 2);
-#pragma unroll
-        for (int i = 0; i < kWarpSize / 8; ++i) {
-          const int channel = first + i / 2 * 16 + i % 2 * (kFp8 ? 2 : 8);
-          const bool exists = query && channel < int(batch.args.cache.keys.size);
-          operands[i / 2][i % 2 * 2 + half] =
-              exists ? *reinterpret_cast<const uint32_t*>(query + 2 * channel) : 0;
-        }
-      }
-      factors[0] = factors[1] = score_factor(batch.args, work.kv_head);
-    }
-
-    DEVICE void convert_from_bf16() {
-      constexpr uint32_t kOne = 127, kTarget = kOne + 14;  // biased exponents
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint32_t exponent = 16;
-#pragma unroll
-        for (int i = 0; i < kWarpSize / 8; ++i) {
-          const uint32_t word = operands[i / 2][i % 2 * 2 + half];
-          exponent = max(exponent, max(word >> 7 & 0xFF, word >> 23 & 0xFF));
-        }
-        exponent = lanes_max<4>(exponent);
-        const float scale = device::float_of((kOne + kTarget - exponent) << 23);
-        factors[half] *= device::float_of((kOne + exponent - kTarget) << 23);
-#pragma unroll
-        for (int i = 0; i < kWarpSize / 8; ++i) {
-          uint32_t& word = operands[i / 2][i % 2 * 2 + half];
-          const Pack<Bf16, 2> pair{{word}};
-          word = device::round_to_f16x2(pair[0] * scale, pair[1] * scale);
-        }
-      }
-    }
-  };
-
-  // Each lane looks up one of the warp's keys, a step ahead of the copy. The sharers divide the
-  // copying.
-  struct Loader {
+  // A warp's place in its block. Each lane looks up one of the team's keys, kStages steps ahead of
+  // the copy, and the team's warps divide the copying.
+  struct Member {
     const Batch& batch;
-    const Work& work;
+    int team_index;
     Role role;
-    int step;
-    PagedKey keys[kWords];
+    Team& team;
+    IndexEntry pages;
+    int key_stride;
+    PagedKey keys[kStages][kWords];
+    Contents contents[kStages];
 
-    DEVICE void look_up() {
+    DEVICE void sync() const {
+      if constexpr (kTeamWarps == 1) return device::sync_warp();
+      named_barrier_sync(kSurveyBarrier + 1 + team_index, kTeamWarps * device::kWarp);
+    }
+
+    DEVICE int first_key(int step) const { return (step << batch.step_log) + team_index * kKeys; }
+
+    DEVICE void look_up(int sequence, int first_step, int parts) {
+      pages = entry(batch.args.block_table, sequence, 0);
+      key_stride = parts << batch.step_log;
+      const int first = first_key(first_step) + lane() % kKeys;
 #pragma unroll
-      for (int w = 0; w < kWords; ++w) {
-        const int own = 32 * w + lane();
-        keys[w] = PagedKey(batch, work, step * kKeys + role.first_key() + own,
-                           own < kWarpKeys && step < work.end_step);
+      for (int i = 0; i < kStages * kWords; ++i) {
+        keys[i / kWords][i % kWords] =
+            PagedKey(batch, pages, first + i / kWords * key_stride + i % kWords * 32);
       }
     }
 
-    DEVICE void fill(Stage& stage, uint32_t (&present)[kWords]) {
-      if (step < work.end_step) {
-        constexpr int kCount = kWarpKeys / kSharers;
-        const int first = (role.rows * kChannelWarps + role.channels) * kCount;
+    DEVICE void fill(int stage, const Work& work, int step) {
+#pragma unroll
+      for (int i = 0; i + 1 < kStages; ++i) contents[i] = contents[i + 1];
+      if (first_key(step) < work.any.end) {
+        constexpr int kCount = kKeys / kTeamWarps;
+        const int first = role.member * kCount;
+        const PagedKey key = first < 32 ? keys[0][0] : keys[0][kWords - 1];
+        const RowCopy<kCount> rows(key.offset(batch.keys, key.is_in(batch, work.any)), first % 32);
+        const KvCache& cache = batch.args.cache;
+        rows.start(team.ring[stage].keys, first, batch.keys,
+                   head_of<Warp::kItem>(cache.keys, work.kv_head));
+        if constexpr (!Warp::kLatent) {
+          rows.start(team.ring[stage].values, first, batch.values,
+                     head_of<Warp::kItem>(cache.values, work.kv_head));
+        }
+        Contents& own = contents[kStages - 1];
+        own.masked = false;
 #pragma unroll
         for (int w = 0; w < kWords; ++w) {
-          const uint32_t bits = device::ballot(keys[w].present(batch));
-          if (lane() == 0) present[w] = bits;
+          own.present[w] = device::ballot(keys[0][w].is_in(batch, work.any));
+          own.masked |= device::ballot(!keys[0][w].is_in(batch, work.all));
+#pragma unroll
+          for (int i = 0; i + 1 < kStages; ++i) keys[i][w] = keys[i + 1][w];
+          keys[kStages - 1][w] = PagedKey(batch, pages, keys[kStages - 1][w].key + key_stride);
         }
-        const PagedKey key = first < 32 ? keys[0] : keys[kWords - 1];
-        ++step;
-        look_up();
-        const auto copy = [&](auto& lines, const PagedHeads& cache) {
-          copy_rows<kCount>(lines, role.first_key() + first,
-                            key.address(batch, cache, work.kv_head, kItem), first % 32,
-                            int(cache.size) * kItem);
-        };
-        copy(stage.keys, batch.args.cache.keys);
-        if constexpr (!kLatent) copy(stage.values, batch.args.cache.values);
       }
       cp_async_commit();
     }
+
+    DEVICE void add_channel_warps(float (&scores)[kKeys / 2]) {
+#pragma unroll
+      for (int n = 0; n < kKeys / 8; ++n) {
+        team.scores[role.member][n][lane()] = Pack<float, 4>::round(Warp::octet(scores, n));
+      }
+      sync();
+#pragma unroll
+      for (int w = 0; w < kTeamWarps; ++w) {
+#pragma unroll
+        for (int n = 0; n < kKeys / 8; ++n) {
+          const Pack<float, 4> part = team.scores[w][n][lane()];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) scores[4 * n + i] = w ? scores[4 * n + i] + part[i] : part[i];
+        }
+      }
+    }
+
+    // Follows the first fills, and leaves the team's results.
+    DEVICE void attend(const Work& work, const typename Warp::Queries& queries) {
+      OnlineSoftmax softmax;
+      float sums[Warp::kWarpValueSize / 2] = {};
+#pragma unroll 1
+      for (int step = work.first_step, at = 0; first_key(step) < work.any.end; step += work.parts) {
+        cp_async_wait<kStages - 1>();
+        sync();
+        if (kDecode || role.first_row() < work.rows) {
+          float scores[kKeys / 2] = {}, decays[2];
+          Warp::score(team.ring[at], role, queries, scores);
+          scale_rows(scores, queries.factors);
+          if constexpr (Config::kChannelWarps > 1) add_channel_warps(scores);
+          if (batch.args.softcap > 0) cap_scores(scores, batch.args.softcap);
+          if (contents[0].masked) {
+            mask_scores(scores, first_key(step), contents[0].present,
+                        {work.seen_by(batch, role.row(0)), work.seen_by(batch, role.row(1))});
+          }
+          softmax.step(scores, 1, decays);
+          if (step > work.first_step && device::ballot(decays[0] != 1 || decays[1] != 1)) {
+            scale_rows(sums, decays);
+          }
+          uint32_t weights[kKeys / 16][4];
+          round_weights<T>(scores, weights);
+          Warp::add_values(team.ring[at], role, weights, sums);
+        }
+        sync();
+        fill(at, work, step + kStages * work.parts);
+        at = at + 1 == kStages ? 0 : at + 1;
+      }
+      const float totals[] = {softmax.total(0), softmax.total(1)};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = role.row(half);
+        if (row >= work.rows) break;
+        if (role.channels() == 0 && fragment_part() == 0) {
+          team.results.masses[row] = Pack<float, 2>::round({softmax.peaks[half], totals[half]});
+        }
+        Warp::store_sums(reinterpret_cast<float*>(team.results.sums[row]), role, sums, half);
+      }
+    }
   };
 
-  template <int kLines>
-  static DEVICE const void* chunk_of(SwizzledTile<uint8_t, kKeys> (&lines)[kLines], int key,
-                                     unsigned chunk) {
-    return &lines[chunk / 8].at(key, chunk % 8 * 16);
-  }
-
-  // The four sums of a product with 8 columns.
-  template <int N>
-  static DEVICE float (&octet(float (&sums)[N], int n))[4] {
-    return reinterpret_cast<float (&)[4]>(sums[4 * n]);
-  }
-
-  static DEVICE void score(Stage& stage, Role role, const Queries& queries,
-                           float (&scores)[kWarpKeys / 2]) {
-#pragma unroll
-    for (int k = 0; k < kWarpSize / 16; ++k) {
-      const int chunk = (role.channels * kWarpSize / 16 + k) * kItem;
-#pragma unroll
-      for (int first = 0; first < kWarpKeys; first += 32 / kItem) {
-        const int key = role.first_key() + first;
-        uint32_t words[4];
-        if constexpr (kFp8) {
-          load_matrices<false>(words, chunk_of(stage.keys, key + lane(), chunk));
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            multiply_add<T>(octet(scores, first / 8 + i), queries.operands[k],
-                            widen_e4m3x2(words[i]), widen_e4m3x2(words[i] >> 16));
-          }
-        } else {
-          load_matrices<false>(words, chunk_of(stage.keys, key + lane() / 16 * 8 + lane() % 8,
-                                               chunk + lane() / 8 % 2));
-#pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            multiply_add<T>(octet(scores, first / 8 + i), queries.operands[k], words[2 * i],
-                            words[2 * i + 1]);
-          }
-        }
-      }
-    }
-  }
-
-  static DEVICE void add_channel_warps(Shared& shared, Role role, float (&scores)[kWarpKeys / 2]) {
-    constexpr int kOctets = kWarpKeys / 8;
-#pragma unroll
-    for (int n = 0; n < kOctets; ++n) {
-      shared.scores[warp() * kOctets + n][lane()] = Pack<float, 4>::round(octet(scores, n));
-    }
-    device::barrier();
-#pragma unroll
-    for (int w = 0; w < kChannelWarps; ++w) {
-#pragma unroll
-      for (int n = 0; n < kOctets; ++n) {
-        const Pack<float, 4> part =
-            shared.scores[(warp() - role.channels + w) * kOctets + n][lane()];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) scores[4 * n + i] = w ? scores[4 * n + i] + part[i] : part[i];
-      }
-    }
-  }
-
-  // In fp8, of 16 channels one octet of the sums has the even ones and the next the odd ones.
-  static DEVICE void add_values(Stage& stage, Role role,
-                                const uint32_t (&weights)[kWarpKeys / 16][4],
-                                float (&sums)[kWarpValueSize / 2]) {
-    constexpr int kChunks = kWarpValueSize * kItem / 16;
-#pragma unroll
-    for (int k = 0; k < kWarpKeys / 16; ++k) {
-#pragma unroll
-      for (int first = 0; first < kChunks; first += 2) {
-        uint32_t words[4];
-        load_matrices<true>(words, chunk_of(stage.values, role.first_key() + 16 * k + lane() % 16,
-                                            role.channels * kChunks + first + lane() / 16));
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          if constexpr (kFp8) {
-            const uint32_t low = __byte_perm(words[2 * i], 0, 0x3120);
-            const uint32_t high = __byte_perm(words[2 * i + 1], 0, 0x3120);
-#pragma unroll
-            for (int odd = 0; odd < 2; ++odd) {
-              multiply_add<T>(octet(sums, 2 * (first + i) + odd), weights[k],
-                              widen_e4m3x2(low >> 16 * odd), widen_e4m3x2(high >> 16 * odd));
-            }
-          } else {
-            multiply_add<T>(octet(sums, first + i), weights[k], words[2 * i], words[2 * i + 1]);
-          }
-        }
-      }
-    }
-  }
-
-  static DEVICE void publish(Results& results, const Work& work, Role role,
-                             const OnlineSoftmax& softmax,
-                             const float (&sums)[kWarpValueSize / 2]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = role.row(half);
-      const Mass mass{softmax.peaks[half], softmax.total(half)};
-      if (row >= work.rows) continue;
-      if (role.channels == 0 && fragment_part() == 0) results.masses[role.keys][row] = mass;
-      float* to = results.sums[role.keys][row] + role.channels * kWarpValueSize;
-#pragma unroll
-      for (int n = 0; n < kWarpValueSize / 8; ++n) {
-#pragma unroll
-        for (int c = 0; c < 2; ++c) {
-          const int column = 2 * fragment_part() + c;
-          to[kFp8 ? n / 2 * 16 + 2 * column + n % 2 : 8 * n + column] = sums[4 * n + 2 * half + c];
-        }
-      }
-    }
-  }
-
-  // Quad q of the tile goes to block q % cluster, whose inbox keeps all its parts together.
-  DEVICE void send(Shared& shared, Quad* inbox, const Work& work, int number,
-                   const Quad& quad) const {
-    const int owner = number & (cluster - 1);
-    const Quad& place = inbox[number - owner + work.part];
-    shared.inbox_full.store_remote(owner, &place.sums, quad.sums.words);
-    shared.inbox_full.store_remote(
-        owner, &place.mass, {device::bits_of(quad.mass.peak), device::bits_of(quad.mass.total)});
-  }
-
-  DEVICE void merge_inbox(Shared& shared, const Quad* inbox, const Work& work, int quads) const {
-    const int entries = (quads - work.part + cluster - 1) & -cluster;
-    if (device::thread() == 0) shared.inbox_full.arrive_expect_tx(entries * sizeof(Quad));
-    shared.inbox_full.wait_once();
-    for (int first = 0; first < entries; first += kThreads) {
-      const int own = first + device::thread();
-      Quad quad;
-      if (own < entries) quad = inbox[own];
-      quad.add_lanes(cluster);
-      if (own >= entries || own & (cluster - 1)) continue;
-      const auto [row, column] = row_quads.divide(own + work.part);
-      store_result(batch, work, row, 4 * column, quad);
-    }
-  }
-
-  DEVICE void store(Shared& shared, const Results& results, const Work& work,
-                    bool clustered) const {
-    Quad* inbox = reinterpret_cast<Quad*>(reinterpret_cast<char*>(&shared + 1) + ring_bytes);
+  // Merges the results of the teams, and with `clustered` those of the cluster's blocks.
+  DEVICE void store(Shared& shared, const Work& work, bool clustered, float value_scale) const {
+    // A block's result replaces its first team's, but its masses go into the padding: others still
+    // read those of the team.
+    Results& merged = shared.team(0).results;
+    const auto merged_mass = [&](int row) { return &merged.sums[row][Config::kValueSize / 4]; };
     const int quads = work.rows * int(row_quads.value());
-    for (int number = device::thread(); number < quads; number += kThreads) {
-      const auto [row, column] = row_quads.divide(number);
-      const auto part = [&, row = row, column = column](int w) {
-        return Quad{Pack<float, 4>::load(&results.sums[w][row][4 * column]),
-                    results.masses[w][row]};
-      };
-      Quad quad = part(0);
-#pragma unroll
-      for (int w = 1; w < kKeyWarps; ++w) quad.add(part(w));
+    device::barrier();
+#pragma unroll 1
+    for (int own = device::thread(); own < quads; own += device::threads()) {
+      const auto [row, column] = row_quads.divide(own);
+      const Quad quad =
+          add_parts<4 / kTeamWarps>(0, 1, teams, [&, row = row, column = column](int team) {
+            const Results& results = shared.team(team).results;
+            const Pack<float, 2> mass = results.masses[row];
+            return Quad{results.sums[row][column], {mass[0], mass[1]}};
+          });
       if (clustered) {
-        send(shared, inbox, work, number, quad);
+        merged.sums[row][column] = quad.sums;
+        if (column == 0)
+          *merged_mass(row) = Pack<float, 4>::round({quad.mass.peak, quad.mass.total});
       } else if (work.parts > 1) {
         quad.sums.store(partials.sums_of(batch, work.slot, row) + 4 * column);
-        if (column == 0) partials.masses[Partials::place(batch, work.slot, row)] = quad.mass;
+        if (column == 0) partials.mass_of(batch, work.slot, row) = quad.mass;
       } else {
-        store_result(batch, work, row, 4 * column, quad);
+        store_quad(batch, work.row(batch, row), 4 * column, quad, value_scale);
       }
     }
-    if (clustered) merge_inbox(shared, inbox, work, quads);
-  }
+    if (!clustered) return;
 
-  DEVICE void attend(Shared& shared, const Work& work) const {
-    Stage* ring = reinterpret_cast<Stage*>(&shared + 1);
-    const bool clustered = kMayCluster && cluster > 1 && work.parts > 1;
-    const Role role;
-    Loader loader{batch, work, role, work.first_step};
-    loader.look_up();
-    Queries queries;
-    queries.load(batch, work, role);
+    share_with_cluster();
+    const int first = ((warp() << cluster_log) + work.part) * device::kWarp + lane();
 #pragma unroll 1
-    for (int at = 0; at < stages; ++at) loader.fill(ring[at], shared.present[at][warp()]);
-    if (clustered) shared.inbox_full.init_in_cluster();
-    if (kFp8 && batch.args.type == Float::bf16) queries.convert_from_bf16();
-
-    const KeyRange seen[2] = {work.seen_by(batch, role.row(0)), work.seen_by(batch, role.row(1))};
-    OnlineSoftmax softmax;
-    float sums[kWarpValueSize / 2] = {};
-#pragma unroll 1
-    for (int step = work.first_step, at = 0; step < work.end_step; ++step) {
-      stages == 2 ? cp_async_wait<1>() : stages == 3 ? cp_async_wait<2>() : cp_async_wait<3>();
-      sync_sharers();
-      if (kRowWarps == 1 || 16 * role.rows < work.rows) {
-        float scores[kWarpKeys / 2] = {}, decays[2];
-        score(ring[at], role, queries, scores);
-        scale_rows(scores, queries.factors);
-        if constexpr (kChannelWarps > 1) add_channel_warps(shared, role, scores);
-        if (batch.args.softcap > 0) cap_scores(scores, batch.args.softcap);
-        mask_scores(scores, step * kKeys + role.first_key(), shared.present[at][warp()], seen);
-        softmax.step(scores, 1, decays);
-        scale_rows(sums, decays);
-        uint32_t weights[kWarpKeys / 16][4];
-        round_weights<T>(scores, weights);
-        add_values(ring[at], role, weights, sums);
-      }
-      sync_sharers();
-      loader.fill(ring[at], shared.present[at][warp()]);
-      at = at + 1 == stages ? 0 : at + 1;
+    for (int own = first; own < quads; own += device::threads() << cluster_log) {
+      const auto [row, column] = row_quads.divide(own);
+      const auto load = [&, row = row, column = column](int block) {
+        Pack<float, 4> sums;
+        Pack<float, 2> mass;
+        load_remote(sums.words, &merged.sums[row][column], block);
+        load_remote(mass.words, merged_mass(row), block);
+        return Quad{sums, {mass[0], mass[1]}};
+      };
+      const Quad quad = work.parts == 2 ? add_parts<2>(0, 1, 2, load)
+                                        : add_parts<kMaxCluster>(0, 1, work.parts, load);
+      store_quad(batch, work.row(batch, row), 4 * column, quad, value_scale);
     }
-
-    Results& results = *reinterpret_cast<Results*>(ring);
-    if constexpr (kSharers == 1) device::barrier();
-    publish(results, work, role, softmax, sums);
-    device::barrier();
-    store(shared, results, work, clustered);
-  }
-
-  // The one sequence, and then the tokens around it.
-  DEVICE Work cluster_work(int round, const Sequence& only) const {
-    const int part = device::block() & (cluster - 1), kv_head = device::block() / cluster;
-    if (round == 0) return only.work(batch, 0, kv_head, part, cluster, 0);
-    const Sequence padding = round == 1
-                                 ? Sequence{-1, 0, only.first_token, 0}
-                                 : Sequence{1, only.end_token, int32_t(batch.args.tokens), 0};
-    return part == 0 ? padding.work(batch, 0, kv_head, 0, 1, 0) : Work{};
+    sync_cluster();
   }
 
   DEVICE void operator()(Shared& shared) const {
-    prefetch_table(batch.args);
+    const int cluster = 1 << cluster_log, part = device::block() & (cluster - 1);
+    const auto [index, kv_head] = batch.kv_heads.divide(device::block() >> cluster_log);
+    const bool fixed = kDecode && index < int32_t(batch.args.sequences);
+    const unsigned own_warp =
+        device::shuffle(warp(), 0);  // which the compiler then knows is uniform
+    Member member{batch,
+                  int(own_warp / kTeamWarps),
+                  {int(own_warp % kTeamWarps)},
+                  shared.team(own_warp / kTeamWarps)};
+    if (!fixed) prefetch_table(batch);
     await_inputs();
-    const bool clustered = kMayCluster && cluster > 1;
-    Sequence only{};
-    int rounds;
-    if (clustered) {
-      only = Sequence::read(batch.args, 0).from(Sequence::read(batch.args, -1).end_token);
-      rounds = only.end_token - only.first_token < batch.args.tokens ? 3 : 1;
-    } else {
-      shared.plan.make(batch);
-      rounds = (shared.plan.count() + device::blocks() - 1) / unsigned(device::blocks());
+
+    // With no window, the first steps do not depend on the length.
+    const bool windowed = batch.args.window < INT32_MAX;
+    if (fixed && !windowed) member.look_up(index, part, cluster);
+    Sequence sequence;
+    if (fixed && !Survey::are_few(batch)) sequence = Sequence::read(batch.args, index);
+    const Sequence surveyed = Survey::read_first(batch);
+    Work work{};
+    if (fixed) {
+      if (Survey::are_few(batch)) sequence = surveyed.of_lane(index);
+      work = sequence.work(batch, index, 0, kv_head, part, cluster, 0);
+      if (windowed) member.look_up(index, work.first_step, cluster);
     }
+
+    Survey survey;
+    Plan<false> plan;
 #pragma unroll 1
-    for (int round = 0; round < rounds; ++round) {
-      if (round > 0) device::barrier();
-      Work work;
-      if (clustered) {
-        work = cluster_work(round, only);
-      } else {
-        // The longest work comes first, so rounds alternate their direction.
-        const int turn = round % 2 ? device::blocks() - 1 - device::block() : device::block();
-        shared.plan.find(batch, round * device::blocks() + turn, shared.work);
-        work = shared.work;
+    for (int round = -1;; ++round) {
+      typename Warp::Queries queries;
+      float value_scale;
+      if (work.rows > 0) {
+#pragma unroll
+        for (int at = 0; at < kStages; ++at)
+          member.fill(at, work, work.first_step + at * work.parts);
+        queries.load(batch, work, member.role);
+        value_scale = cache_scale(batch.args.cache.values, work.kv_head);
       }
-      if (work.rows > 0) attend(shared, work);
+      if (round < 0) {
+        survey = Survey::take(batch, surveyed, shared.survey, device::threads());
+        if (survey.plans_any() && fixed && survey.plans(batch, sequence)) work.rows = 0;
+      }
+      if (work.rows > 0) {
+        if (kFp8 && batch.args.type == Float::bf16) queries.convert_from_bf16();
+        member.attend(work, queries);
+        store(shared, work, kDecode && round < 0 && cluster > 1, value_scale);
+      }
+      if (!survey.plans_any()) break;
+
+      // The longest work comes first, so rounds alternate their direction.
+      const int turn = round % 2 ? device::block() : device::blocks() - 1 - device::block();
+      work = plan.find(batch, survey, (round + 1) * device::blocks() + turn);
+      if (work.rows == 0) break;
+      member.look_up(work.sequence, work.first_step, work.parts);
+      cp_async_wait<0>();
+      device::barrier();
     }
+    cp_async_wait<0>();
+    store_padding(batch, survey, warps());
   }
 };
 
-// A block that starts anew makes the plan again, but goes to whichever SM is free.
+// A new block surveys the lengths again, but goes to whichever SM is free.
 constexpr int kMaxWaves = 16;
 
-// Of one sequence, a cluster for each kv head saves the plan and the second launch. Fewer blocks
-// than this would not fill the memory's bandwidth on a long one.
-constexpr int kMinClusteredBlocks = 64;
+// The blocks that run at once. Clusters of more than two cannot use all SMs: on an H200, 256 blocks
+// in clusters of four take two waves.
+inline int slots_for(int cluster, int resident, const Context& context) {
+  const int sms = cluster > 2 ? sm_count(context) * 7 / 8 : sm_count(context);
+  return sms * resident / cluster * cluster;
+}
+
+// An SM holds eight warps. If each tile can have an SM, they are one block, which merges faster
+// than a cluster does. Otherwise they are two, so that one streams while the other starts or ends.
+template <class Chosen>
+void launch_mma(const Batch& batch, int min_part_keys, Context& context) {
+  constexpr size_t kReserved = 1024;  // of shared memory, for each block
+  constexpr int kFewTeams = 4 / Chosen::kTeamWarps;
+  const auto shared_bytes = [](int teams) {
+    return sizeof(typename Chosen::Shared) + teams * sizeof(typename Chosen::Team);
+  };
+  const device::Traits& gpu = device::traits(context);
+  const AttentionArgs& args = batch.args;
+  const int64_t places = Chosen::kDecode ? args.sequences * args.cache.kv_heads : 0;
+  const bool spreads = Chosen::kDecode && !context.batch_invariant;
+  const bool large =
+      spreads && places <= gpu.cores && shared_bytes(2 * kFewTeams) < gpu.shared_bytes;
+  const int teams = large ? 2 * kFewTeams : kFewTeams;
+  const int resident = !large && 2 * shared_bytes(teams) + kReserved < gpu.shared_bytes ? 2 : 1;
+  int cluster = spreads && gpu.has_clusters() ? kMaxCluster : 1;
+  while (cluster > 1 && places * cluster > slots_for(cluster, resident, context)) cluster /= 2;
+  const int slots = slots_for(cluster, resident, context);
+
+  Chosen kernel{{}, ceil_log2(cluster), teams, Divisor(args.cache.values.size / 4), {}, batch};
+  const Tiling tiling{Chosen::kRows, teams * Chosen::kKeys, min_part_keys, slots,
+                      Chosen::kDecode * cluster};
+  kernel.partials = tile_batch(kernel.batch, tiling, context);
+  const int64_t queries = min(args.tokens, args.sequences * batch.max_queries);
+  const int64_t tiles =
+      min<int64_t>(ceil_div(queries * args.heads, Chosen::kRows), kMaxWaves * slots);
+  const int64_t blocks =
+      max<int64_t>(max(places * cluster, tiles), kernel.partials.sums ? slots : 1);
+  device::launch(kernel,
+                 {round_up(blocks, cluster), teams * Chosen::kTeamWarps * device::kWarp,
+                  shared_bytes(teams), cluster},
+                 context);
+  launch_merge(kernel.batch, kernel.partials, context);
+}
 
 template <class Config>
-void launch_mma(const AttentionArgs& args, QueryCounts queries, Context& context) {
-  const auto run = [&](auto kernel) {
-    using Chosen = decltype(kernel);
-    constexpr size_t kReserved = 1024, kHeader = sizeof(typename Chosen::Shared);
-    const device::Traits& gpu = device::traits(context);
-    const auto ring_bytes = [](int stages) {
-      return int(round_up(
-          max(stages * sizeof(typename Chosen::Stage), sizeof(typename Chosen::Results)), 16));
-    };
-    const auto resident = [&](int stages) {
-      const size_t fit =
-          (gpu.shared_bytes + kReserved) / (kHeader + ring_bytes(stages) + 2 + kReserved);
-      return min<int>(fit, min(Chosen::kResidentBlocks, knob("K_RESIDENT", 2)));
-    };
-    kernel.stages = 2;
-    while (kernel.stages < knob("K_STAGES", 3) && resident(kernel.stages + 1) == resident(2))
-      ++kernel.stages;
-    kernel.ring_bytes = ring_bytes(kernel.stages);
-    kernel.row_quads = Divisor(args.cache.values.size / 4);
-    const int slots = resident(kernel.stages) * gpu.cores;
-    kernel.batch = make_batch(args, queries,
-                              {Chosen::kRows, Chosen::kKeys, knob("K_PART", Config::kMinPartKeys),
-                               knob("K_SLOTS", slots)},
-                              context);
-    device::Shape shape{0, Chosen::kThreads, kHeader + kernel.ring_bytes};
-
-    const int64_t rows = args.tokens * kernel.batch.group.value();
-    const int cluster =
-        knob("K_CLUSTER",
-             args.cache.kv_heads * kMaxSm90Cluster <= slots ? kMaxSm90Cluster : kMaxCluster);
-    const int64_t blocks = args.cache.kv_heads * cluster;
-    const size_t inbox = round_up(rows * kernel.row_quads.value(), cluster) * sizeof(Quad);
-    if (Chosen::kMayCluster && gpu.sm90a && !context.batch_invariant && args.sequences == 1 &&
-        rows <= Chosen::kRows && kMinClusteredBlocks <= blocks && blocks <= slots &&
-        shape.shared_bytes + inbox < gpu.shared_bytes) {
-      kernel.cluster = cluster;
-      return device::launch(kernel, {blocks, shape.threads, shape.shared_bytes + inbox, cluster},
-                            context);
-    }
-    kernel.cluster = 1;
-    kernel.partials = make_partials(kernel.batch, context);
-    shape.blocks =
-        clamp<int64_t>(likely_tiles(kernel.batch), slots, knob("K_WAVES", kMaxWaves) * slots);
-    device::launch(kernel, shape, context);
-    launch_merge(kernel.batch, kernel.partials, context);
-  };
-  if (args.cache.quantised) return run(MmaAttention<F16, true, Config>{});
-  with_half_type(args.type,
-                 [&](auto element) { run(MmaAttention<decltype(element), false, Config>{}); });
+void launch_mma(const Batch& batch, Context& context) {
+  if (batch.args.cache.quantised) {
+    return launch_mma<MmaAttention<F16, true, Config>>(batch, Config::kMinPartKeys, context);
+  }
+  with_half_type(batch.args.type, [&](auto element) {
+    launch_mma<MmaAttention<decltype(element), false, Config>>(batch, Config::kMinPartKeys,
+                                                               context);
+  });
 }
 
 }  // namespace llm_kernels

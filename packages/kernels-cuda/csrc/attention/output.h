@@ -1,7 +1,7 @@
-// Where a tile's sums go: to the output, or if it is split, to scratch memory to be merged.
+// From sums to results, and the merging of sums over different keys.
 #pragma once
 
-#include "attention/rows.h"
+#include "attention/plan.h"
 #include "attention/softmax.h"
 
 namespace llm_kernels {
@@ -12,101 +12,138 @@ struct alignas(8) Mass {
 };
 
 // Four adjacent channels of a row, over some keys.
-struct alignas(16) Quad {
+struct Quad {
   Pack<float, 4> sums{};
   Mass mass;
 
-  DEVICE void add(const Quad& other) {
-    const float peak = device::fmax(mass.peak, other.mass.peak);
-    const float own = device::fast_exp2(mass.peak - peak);
-    const float its = device::fast_exp2(other.mass.peak - peak);
-    sums =
-        Pack<float, 4>::of([&](int i) { return device::fma(other.sums[i], its, sums[i] * own); });
-    mass = {peak, device::fma(other.mass.total, its, mass.total * own)};
+  template <int N>
+  DEVICE void add(const Quad (&others)[N]) {
+    float peak = mass.peak;
+#pragma unroll
+    for (const Quad& other : others) peak = device::fmax(peak, other.mass.peak);
+    lower_to(peak);
+#pragma unroll
+    for (const Quad& other : others) {
+      const float weight = device::fast_exp2(other.mass.peak - peak);
+      sums = Pack<float, 4>::of([&](int i) { return device::fma(other.sums[i], weight, sums[i]); });
+      mass.total = device::fma(other.mass.total, weight, mass.total);
+    }
   }
 
   // Adds up each aligned run of `lanes` lanes, a power of two.
   DEVICE void add_lanes(int lanes) {
     float peak = mass.peak;
+#pragma unroll 1
     for (int mask = 1; mask < lanes; mask *= 2) peak = device::fmax(peak, shuffle_xor(peak, mask));
-    const float own = device::fast_exp2(mass.peak - peak);
-    sums = Pack<float, 4>::of([&](int i) { return sums[i] * own; });
-    mass = {peak, mass.total * own};
+    lower_to(peak);
+#pragma unroll 1
     for (int mask = 1; mask < lanes; mask *= 2) {
       sums = Pack<float, 4>::of([&](int i) { return sums[i] + shuffle_xor(sums[i], mask); });
       mass.total += shuffle_xor(mass.total, mask);
     }
   }
+
+ private:
+  DEVICE void lower_to(float peak) {
+    const float decay = device::fast_exp2(mass.peak - peak);
+    sums = Pack<float, 4>::of([&](int i) { return sums[i] * decay; });
+    mass = {peak, mass.total * decay};
+  }
 };
 
-// The results of split tiles' parts.
+// Adds the parts first, first + stride and so on. load(part) gives a Quad.
+template <int kAtOnce, class Load>
+DEVICE Quad add_parts(int first, int stride, int parts, Load load) {
+  Quad sum;
+#pragma unroll 1
+  do {
+    Quad loaded[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i, first += stride) {
+      loaded[i] = load(min(first, parts - 1));
+      if (first >= parts) loaded[i].mass.peak = -INFINITY;
+    }
+    sum.add(loaded);
+  } while (first < parts);
+  return sum;
+}
+
+// The sums of split tiles' parts, in scratch memory.
 struct Partials {
   float* sums;   // [slots, rows of a tile, value_size]
   Mass* masses;  // [slots, rows of a tile]
 
-  static DEVICE int place(const Batch& batch, int slot, int row) {
-    return (slot << batch.tile_log) + row;
+  DEVICE Mass& mass_of(const Batch& batch, int slot, int row) const {
+    return masses[(slot << batch.tile_log) + row];
   }
 
   DEVICE float* sums_of(const Batch& batch, int slot, int row) const {
-    return sums + place(batch, slot, row) * int(batch.args.cache.values.size);
+    return sums + ((slot << batch.tile_log) + row) * int(batch.args.cache.values.size);
   }
 };
 
-// One row's result, over all of its keys.
-class RowOutput {
- public:
-  // One of the row's threads `leads`, and writes its lse.
-  DEVICE RowOutput(const Batch& batch, const Work& work, int row, Mass mass, bool leads) {
-    const AttentionArgs& args = batch.args;
-    const Work::Row place = work.row(batch, row);
-    float decay = 1;
+DEVICE float sink_of(const AttentionArgs& args, int32_t head) {
+  const auto load = [&](auto element) {
+    return load_float(static_cast<const decltype(element)*>(args.sinks.data) +
+                      head * args.sinks.stride);
+  };
+  const Float type = args.sinks_type;
+  return type == Float::f32 ? load(float{}) : type == Float::f16 ? load(F16{}) : load(Bf16{});
+}
+
+// Takes a row's mass over all of its keys, and gives the factor from a sum to its result. One of
+// the row's threads `leads`, and writes its lse. find() gives the Row.
+template <class Find>
+DEVICE float finish_row(const AttentionArgs& args, Mass mass, float value_scale, bool leads,
+                        Find find) {
+  if (args.sinks.data || args.lse.data) {
+    const Row row = find();
     if (args.sinks.data) {
-      const float sink = sink_of(args, place.head) * kLog2E, peak = device::fmax(mass.peak, sink);
-      decay = device::fast_exp2(mass.peak - peak);
+      const float sink = sink_of(args, row.head) * kLog2E, peak = device::fmax(mass.peak, sink);
+      const float decay = device::fast_exp2(mass.peak - peak);
       mass = {peak, device::fma(mass.total, decay, device::fast_exp2(sink - peak))};
+      value_scale *= decay;
     }
-    const float scale = decay * cache_scale(args.cache.values, work.kv_head);
-    factor_ = mass.total == 0 ? 0 : scale * device::fast_reciprocal(mass.total);
-    out_ = address_of(args.out, place);
     if (leads && args.lse.data) {
-      args.lse.data[place.token * args.lse.token_stride + place.head * args.lse.head_stride] =
+      args.lse.data[row.token * args.lse.token_stride + row.head * args.lse.head_stride] =
           (mass.peak + __log2f(mass.total)) * kLn2;
     }
   }
+  return mass.total == 0 ? 0 : value_scale * device::fast_reciprocal(mass.total);
+}
 
-  DEVICE float factor() const { return factor_; }  // from a sum to its result
+DEVICE char* out_row(const Batch& batch, uint32_t offset) {
+  return batch.out.data + uint64_t{offset} * batch.out.unit;
+}
 
-  DEVICE void store(int channel, uint32_t low_pair, uint32_t high_pair) const {
-    *reinterpret_cast<uint64_t*>(out_ + 2 * channel) = uint64_t{high_pair} << 32 | low_pair;
+DEVICE void store_quad(const Batch& batch, Row row, int channel, const Quad& quad,
+                       float value_scale) {
+  const float factor =
+      finish_row(batch.args, quad.mass, value_scale, channel == 0, [&] { return row; });
+  const auto pair = [&](int i) -> uint64_t {
+    const float low = quad.sums[i] * factor, high = quad.sums[i + 1] * factor;
+    return batch.args.type == Float::f16 ? device::round_to_f16x2(low, high)
+                                         : device::round_to_bf16x2(low, high);
+  };
+  char* to = out_row(batch, batch.out.offset(row.token, row.head)) + 2 * channel;
+  *reinterpret_cast<uint64_t*>(to) = pair(2) << 32 | pair(0);
+}
+
+// The tokens that belong to no sequence. Each block's first `warps` warps call this.
+DEVICE void store_padding(const Batch& batch, const Survey& survey, int warps) {
+  const int32_t inside = survey.end_token - survey.first_token;
+  const uint32_t heads = batch.args.heads, rows = (int32_t(batch.args.tokens) - inside) * heads;
+  if (rows == 0 || batch.min_queries > 1) return;  // then another kernel does it
+#pragma unroll 1
+  for (uint32_t n = device::block() * warps + warp(); n < rows; n += device::blocks() * warps) {
+    const int32_t token = n / heads;
+    const Row row{token < survey.first_token ? token : token + inside, int32_t(n % heads)};
+#pragma unroll 1
+    for (int channel = 4 * lane(); channel < batch.args.cache.values.size;
+         channel += 4 * device::kWarp) {
+      store_quad(batch, row, channel, {}, 0);
+    }
   }
-
-  DEVICE void store(int channel, const Pack<float, 4>& sums, Float type) const {
-    const auto pair = [&](int i) {
-      const float low = sums[i] * factor_, high = sums[i + 1] * factor_;
-      return type == Float::f16 ? device::round_to_f16x2(low, high)
-                                : device::round_to_bf16x2(low, high);
-    };
-    store(channel, pair(0), pair(2));
-  }
-
- private:
-  static DEVICE float sink_of(const AttentionArgs& args, int32_t head) {
-    const auto load = [&](auto element) {
-      return load_float(static_cast<const decltype(element)*>(args.sinks.data) +
-                        head * args.sinks.stride);
-    };
-    const Float type = args.sinks_type;
-    return type == Float::f32 ? load(float{}) : type == Float::f16 ? load(F16{}) : load(Bf16{});
-  }
-
-  char* out_;
-  float factor_;
-};
-
-DEVICE void store_result(const Batch& batch, const Work& work, int row, int channel,
-                         const Quad& quad) {
-  RowOutput(batch, work, row, quad.mass, channel == 0).store(channel, quad.sums, batch.args.type);
 }
 
 }  // namespace llm_kernels

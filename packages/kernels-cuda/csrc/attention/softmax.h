@@ -6,7 +6,7 @@
 
 #include <cfloat>
 
-#include "attention/plan.h"
+#include "attention/work.h"
 #include "portable/collective.h"
 #include "ptx/mma.h"
 
@@ -49,12 +49,6 @@ DEVICE void mask_scores(float (&scores)[N], int32_t first_key, const uint32_t (&
                         const KeyRange (&seen)[2]) {
   constexpr int kPerWord = N / kWords;
   const auto bits_below = [](int32_t n) { return uint32_t((uint64_t{1} << clamp(n, 0, 32)) - 1); };
-  bool hides = false;
-#pragma unroll
-  for (const uint32_t word : present) hides |= word != bits_below(2 * kPerWord);
-#pragma unroll
-  for (const KeyRange& keys : seen) hides |= keys.first > first_key || keys.end < first_key + 2 * N;
-  if (!device::ballot(hides)) return;
 #pragma unroll
   for (int w = 0; w < kWords; ++w) {
     const int32_t first = first_key + 32 * w;
@@ -80,10 +74,12 @@ struct OnlineSoftmax {
   // be multiplied by `decays`.
   template <int N>
   DEVICE void step(float (&scores)[N], float factor, float (&decays)[2]) {
-    float tops[4];
+    float tops[8];  // separate chains, for their latency
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      tops[i % 4] = i < 4 ? scores[i] : device::fmax(tops[i % 4], scores[i]);
+      tops[i % 8] = i < 8 ? scores[i] : device::fmax(tops[i % 8], scores[i]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) tops[i] = device::fmax(tops[i], tops[i + 4]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float top = device::fmax(tops[2 * half], tops[2 * half + 1]);
@@ -92,8 +88,8 @@ struct OnlineSoftmax {
       const float peak = device::fmax(peaks[half], top * factor);
       decays[half] = device::fast_exp2(peaks[half] - peak);
       peaks[half] = peak;
-      totals[half] *= decays[half];
     }
+    totals[0] *= decays[0], totals[1] *= decays[1];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       scores[i] = device::fast_exp2(device::fma(scores[i], factor, -peaks[half_of(i)]));

@@ -22,6 +22,30 @@ DEVICE void sync_cluster() {
   LLM_KERNELS_ON_SM90("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" :: : "memory");
 }
 
+// The same, and it shows each block's shared memory to the others.
+DEVICE void share_with_cluster() {
+  device::sync_warp();
+  LLM_KERNELS_ON_SM90(
+      "fence.release.sync_restrict::shared::cta.cluster;"
+      "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" :: : "memory");
+}
+
+// Loads two or four words from the same place in the shared memory of the cluster's block `block`.
+template <int N>
+DEVICE void load_remote(uint32_t (&words)[N], [[maybe_unused]] const void* place,
+                        [[maybe_unused]] int block) {
+  static_assert(N == 2 || N == 4);
+  [[maybe_unused]] uint32_t address = shared_address(place);
+  LLM_KERNELS_ON_SM90("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  if constexpr (N == 2) {
+    LLM_KERNELS_ON_SM90("ld.shared::cluster.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]),
+                        "=r"(words[1]) : "r"(address) : "memory");
+  } else {
+    LLM_KERNELS_ON_SM90("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(words[0]),
+                        "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+  }
+}
+
 // Lives in shared memory. A phase ends once all arrivals and all expected bytes have come.
 class Mbarrier {
  public:

@@ -1,5 +1,5 @@
 // A ring of stages in shared memory, which consumer warps read. One producer thread fills it by
-// TMA, or many by cp.async and stores.
+// TMA, or several warps by cp.async and stores.
 #pragma once
 
 #include "portable/block.h"
@@ -33,7 +33,7 @@ struct Pipeline {
     if constexpr (kCluster > 1) sync_cluster();
   }
 
-  // Without TMA, each producer thread waits for a free stage, writes its share and commits it.
+  // Each of several producer warps waits for a free stage, starts to write its share and commits.
   DEVICE Stage& await_empty(Cursor at) {
     empty[at.stage].wait(at.parity ^ 1);  // passes at once in the first round
     return stages[at.stage];
@@ -41,10 +41,12 @@ struct Pipeline {
 
   DEVICE void commit(Cursor at) {
     full[at.stage].track_cp_async();
-    full[at.stage].arrive();
+    device::sync_warp();
+    if (lane() == 0) full[at.stage].arrive();
   }
 
-  // With TMA, the producer must then load `bytes` that count on full[at.stage].
+  // A single producer thread waits for a free stage. It must then load `bytes` that count on
+  // full[at.stage].
   DEVICE Stage& acquire(Cursor at, int bytes = sizeof(Stage)) {
     await_empty(at);
     full[at.stage].arrive_expect_tx(bytes);
