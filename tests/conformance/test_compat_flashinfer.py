@@ -29,8 +29,9 @@ def rows(data, count, row=PROBS):
     return data.tensor(row, torch.float32).expand(count, -1)
 
 
-def test_the_docstring():
-    assert doctest.testmod(flashinfer, extraglobs={"torch": torch}, verbose=False) == (0, 3)
+def test_the_docstring(device):
+    with device:
+        assert doctest.testmod(flashinfer, extraglobs={"torch": torch}, verbose=False) == (0, 3)
 
 
 def test_norms(data):

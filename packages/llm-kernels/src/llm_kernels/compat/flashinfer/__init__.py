@@ -2,8 +2,8 @@
 
 >>> from llm_kernels.compat import flashinfer
 >>> probs = flashinfer.sampling.softmax(torch.tensor([[0.0, 9.0, 1.0]]), temperature=0.7)
->>> flashinfer.sampling.top_k_top_p_sampling_from_probs(probs, 2, 0.9)
-tensor([1], dtype=torch.int32)
+>>> flashinfer.sampling.top_k_top_p_sampling_from_probs(probs, 2, 0.9).tolist()
+[1]
 """
 
 from . import activation, norm, rope, sampling
