@@ -45,7 +45,10 @@ def errors_for_bad_entries(device):
     for name, argument, value in BAD_ENTRIES:
         call = sample(rig, name, 6, index_type=torch.int64)
         tensors = call.tensors(rig.device)
-        call.named(tensors)[argument].view(-1)[3:5] = torch.tensor([value, -99])
+        named = call.named(tensors)
+        if argument == "block_table":  # only the entries within a sequence's length are checked
+            named["seq_lens"][0] = 4 * named["key_cache"].shape[1]
+        named[argument].view(-1)[3:5] = torch.tensor([value, -99])
         with pytest.raises(RuntimeError) as caught:
             call(tensors)
         assert_all_same_bits(call.written(tensors), call.written(call.tensors(rig.device)))
