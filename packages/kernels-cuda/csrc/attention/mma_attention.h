@@ -184,6 +184,8 @@ struct MmaAttention : Kernel {
     Results& merged = shared.team(0).results;
     const auto merged_mass = [&](int row) { return &merged.sums[row][Config::kValueSize / 4]; };
     const int quads = work.rows * int(row_quads.value());
+    // racecheck misses a barrier at which a team waits while another team passes its own.
+    if constexpr (Config::kChannelWarps > 1) device::barrier();
     device::barrier();
 #pragma unroll 1
     for (int own = device::thread(); own < quads; own += device::threads()) {

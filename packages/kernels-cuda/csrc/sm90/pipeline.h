@@ -23,11 +23,11 @@ struct Pipeline {
   Stage stages[kStages];
   Barrier full[kStages], empty[kStages];
 
-  // All threads of the block, and of its cluster, call this.
-  DEVICE void init(int consumer_warps, int producers = 1) {
+  // All threads of the block, and of its cluster, call this with the arrivals that a stage takes.
+  DEVICE void init(int consumers, int producers = 1) {
     if (device::thread() == 0) {
       for (Barrier& barrier : full) barrier.init(producers);
-      for (Barrier& barrier : empty) barrier.init(kCluster * consumer_warps);
+      for (Barrier& barrier : empty) barrier.init(kCluster * consumers);
     }
     device::barrier();
     if constexpr (kCluster > 1) sync_cluster();
@@ -70,6 +70,9 @@ struct Pipeline {
     if (lane() >= kCluster) return;
     kCluster > 1 ? empty[at.stage].arrive_remote(lane()) : empty[at.stage].arrive();
   }
+
+  // In its place where each lane has read for itself, which racecheck wants each to say.
+  DEVICE void release_by_lane(Cursor at) { empty[at.stage].arrive(); }
 };
 
 }  // namespace llm_kernels

@@ -29,8 +29,8 @@ struct WgmmaAttention : Kernel {
 
   DEVICE void operator()(Shared& shared) const {
     prefetch_table(batch);
-    shared.queries.init(Shared::kConsumerWarps, Shared::kProducerWarps);
-    shared.keys.init(Shared::kConsumerWarps, Shared::kProducerWarps);
+    shared.queries.init(2 * kWarpgroup, Shared::kProducerWarps);
+    shared.keys.init(2 * kWarpgroup, Shared::kProducerWarps);
     shared.values.init(Shared::kConsumerWarps, Shared::kProducerWarps);
     const Pairing after_clearing{true};
     after_clearing.second_awaits_inputs();

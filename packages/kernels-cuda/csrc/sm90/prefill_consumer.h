@@ -127,7 +127,7 @@ class PrefillConsumer {
     step_ += parts_;
     if (device::ballot(masked_ || !plain_ || step_ >= end_step_)) {
       if (step_ >= end_step_) {
-        shared_.queries.release(query_at_);
+        shared_.queries.release_by_lane(query_at_);
         query_at_.advance();
       }
       if (!plain_) {
@@ -139,7 +139,7 @@ class PrefillConsumer {
                     {tile(1).seen[row(0)], tile(1).seen[row(1)]});
       }
     }
-    shared_.keys.release(key_at_);
+    shared_.keys.release_by_lane(key_at_);
     key_at_.advance();
     softmax_.step(scores_, factor_, decays_);
     pin(scores_), pin(softmax_.totals);
