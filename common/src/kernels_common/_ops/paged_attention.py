@@ -112,7 +112,7 @@ def paged_attention(
         seq_lens: `[sequences]`: how many keys each has, those of its queries included.
         query_starts: `[sequences + 1]`: each sequence's first token, and the last one's end.
             With None, each sequence has one query.
-        max_query_len: The most queries in a sequence. It is a hint, and changes no result.
+        max_query_len: The most queries in a sequence. It is a hint: a wrong one costs only time.
         scale: Multiplies the scores. The default is `size ** -0.5`.
         causal: Hide the keys after a query's own position.
         window: A query sees only its own position and the `window - 1` before it.
