@@ -119,6 +119,7 @@ class Plan {
       rank = whole, head = rest;
       if (parts > 1) part = rank % parts, rank /= parts;
     } else {
+      // A run of kv heads goes through all tiles before the next begins, so that L2 holds its keys.
       const uint32_t turn = own >> batch.head_run_log, run = turn / tiles;
       rank = turn - run * tiles, head = own + ((run - turn) << batch.head_run_log);
     }
