@@ -82,6 +82,7 @@ FORMULAS = [
     ("gelu_and_mul", torch.erfc, lambda x: 2 * torch.sigmoid(-2.407 * x)),
     (NORMS, Tensor.square_, Tensor.abs),
     (AMAX, Tensor.abs, Tensor.clone),
+    ("fp8_quant_blocks", Tensor.__floordiv__, lambda x, size: (x - 1).clamp(min=0) // size),
     ("fp8_quant_static", Tensor.clamp_, lambda x, low, high: x.clamp(low, high).trunc()),
     ("awq_dequantize", torch.arange, lambda *a, **k: torch.arange(*a, **k).flip(0)),
     ("rotary_embedding mrope", Tensor.chunk, lambda *a, **k: Tensor.chunk(*a, **k)[::-1]),

@@ -32,6 +32,10 @@ def fp8(rig, mode):
     if mode == "static":
         shape = (rig.divisor(rows), rig.divisor(columns)) if rig.flag() else (1,)
         scale = rig.normal(*shape).abs() / 100 + 1e-3
+    if mode == "blocks":
+        options = {"block": (rig.size(), rig.pick(rig.size(), 8, 128))}
+        grid = (-(-size // side) for size, side in zip(x.shape, options["block"], strict=True))
+        scale = rig.normal(*grid).abs() / 100 + 1e-3
     if mode == "per_token":
         options = {"per_token": True, "scale_ub": rig.maybe(rig.tensor([1.5]))}
     test_fp8.quantise(rig, x, rig.pick(FN, FNUZ), scale, **options)
@@ -211,6 +215,7 @@ def add_lora(rig):
 
 PROPERTIES = {
     "fp8_quant_static": partial(fp8, mode="static"),
+    "fp8_quant_blocks": partial(fp8, mode="blocks"),
     "fp8_quant_per_tensor": partial(fp8, mode="per_tensor"),
     "fp8_quant_per_token": partial(fp8, mode="per_token"),
     "per_group_fp8_quant": fp8_groups,

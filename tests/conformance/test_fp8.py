@@ -8,6 +8,7 @@ import llm_kernels as K
 from .calls import Arg, Call, free
 from .cases import INF, NAN, each, each_float, every_bit_pattern, ladder, sweep
 from .compare import assert_same_bits, bits
+from .drop_in import assert_refused
 from .layouts import LARGE_BYTE
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -193,6 +194,30 @@ def test_literal_block_scales(rig):
     x = rig.tensor([[1.0] * 4] * 4)
     (codes,) = quantise(rig, x, FN, rig.tensor([[1.0, 2.0], [0.5, 0.25]]))
     assert codes.tolist() == [[0x38, 0x38, 0x30, 0x30]] * 2 + [[0x40, 0x40, 0x48, 0x48]] * 2
+
+
+@pytest.mark.parametrize("columns", [130, 132, 136, 256])
+def test_the_last_block_of_each_side_may_be_partial(rig, columns):
+    """Without `block`, these scales would change at row 96."""
+    x = rig.tensor([[1.0] * columns] * 192, torch.bfloat16)
+    (codes,) = quantise(rig, x, FN, rig.tensor([[1.0, 2.0], [0.5, 0.25]]), block=(128, 128))
+    top, bottom = ([a] * 128 + [b] * (columns - 128) for a, b in ((0x38, 0x30), (0x40, 0x48)))
+    assert codes.tolist() == [top] * 128 + [bottom] * 64
+
+
+def test_bad_blocks(device):
+    x, scale = torch.ones(192, 128, device=device), torch.ones(2, 1, device=device)
+    for changes, message in [
+        (dict(scale=None), "block must be None without scale"),
+        (dict(block=128), "block must be a tuple of 2 integers or None, got int"),
+        (dict(block=(128, 128, 1)), "block must be a tuple of 2 integers or None, got tuple"),
+        (dict(block=(0, 128)), "block_rows must be from 1 to 2147483647, got 0"),
+        (dict(block=(128, 2**31)), "block_columns must be from 1 to 2147483647"),
+        (dict(block=(64, 128)), r"scale must have shape \[3, 1\], got shape \[2, 1\]"),
+        (dict(per_token=True), "scale must be None with per_token"),
+    ]:
+        call = dict(input=x, scale=scale, block=(128, 128)) | changes
+        assert_refused(f"^scaled_fp8_quant: {message}", K.scaled_fp8_quant, **call)
 
 
 @each_mode

@@ -114,7 +114,7 @@ def test_bench_times_the_chosen_ops(host_with):
 def test_bench_takes_a_function_for_all_its_modes(host_with):
     done = host_with("right").command("bench", "--op", "scaled_fp8_quant", "--device", "cpu")
     assert done.returncode == 0, done.stderr
-    modes = {"fp8_quant_static", "fp8_quant_per_tensor", "fp8_quant_per_token"}
+    modes = {f"fp8_quant_{mode}" for mode in ("static", "blocks", "per_tensor", "per_token")}
     assert set(done.stderr.split()[1::2]) == modes
 
 

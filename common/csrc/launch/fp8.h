@@ -32,6 +32,9 @@ struct Fp8StaticArgs : Fp8Tensors {
   int64_t block_rows, block_columns;
 };
 
+// The same, where the last block of each side may be partial.
+struct Fp8BlocksArgs : Fp8StaticArgs {};
+
 // Writes scale = amax / max, and multiplies by 1 / scale as above.
 struct Fp8PerTensorArgs : Fp8Tensors {
   float* scale;
@@ -55,6 +58,7 @@ struct Fp8PerGroupArgs : Fp8Tensors {
 };
 
 void launch(const Fp8StaticArgs& args, Context& context);
+void launch(const Fp8BlocksArgs& args, Context& context);
 void launch(const Fp8PerTensorArgs& args, Context& context);
 void launch(const Fp8PerTokenArgs& args, Context& context);
 void launch(const Fp8PerGroupArgs& args, Context& context);
@@ -101,6 +105,11 @@ inline void bind(Fp8QuantStaticCall& c) {
     args.block_columns /= c.scale.size(1);
   }
   c.run(args);
+}
+
+inline void bind(Fp8QuantBlocksCall& c) {
+  c.run(Fp8BlocksArgs{{fp8_tensors(c.out, c.input), c.scale.data<const float>(), c.scale.stride(0),
+                       c.scale.stride(1), c.block_rows, c.block_columns}});
 }
 
 inline void bind(Fp8QuantPerTensorCall& c) {

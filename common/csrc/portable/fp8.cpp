@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "portable/fp8_sinks.h"
 #include "portable/lean.h"
 
@@ -180,7 +182,7 @@ void launch_row_scale(const Fp8Tensors& tensors, Strided<float> scales, const fl
 
 void launch(const Fp8StaticArgs& args, Context& context) {
   if (args.block_rows < args.rows || args.block_columns < args.columns) {
-    return with_codec(args, args.block_columns, context, [&](auto codec) {
+    return with_codec(args, std::gcd(args.block_columns, args.columns), context, [&](auto codec) {
       const RowGrid grid(args.rows, args.columns / codec.kElements, kStreamThreads);
       launch_rows(BlockScales<decltype(codec)>{{{}, codec, grid},
                                                args.scale,
@@ -210,6 +212,10 @@ void launch(const Fp8StaticArgs& args, Context& context) {
       launch_rows(OneScale<decltype(codec), depth>{{{}, codec, grid}, args.scale}, context);
     });
   });
+}
+
+void launch(const Fp8BlocksArgs& args, Context& context) {
+  launch(static_cast<const Fp8StaticArgs&>(args), context);
 }
 
 void launch(const Fp8PerTensorArgs& args, Context& context) {

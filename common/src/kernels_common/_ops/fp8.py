@@ -45,6 +45,7 @@ def scaled_fp8_quant(
     *,
     per_token: bool = False,
     scale_ub: Tensor | None = None,
+    block: tuple[int, int] | None = None,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Quantises to fp8, so that `codes * scale` approximates `input`.
@@ -57,6 +58,8 @@ def scaled_fp8_quant(
             Without it, the scale is the largest magnitude over FMAX.
         per_token: Find a scale for each row, of at least 1 / (FMAX * 512).
         scale_ub: One fp32 element that caps each row's largest magnitude. Needs `per_token`.
+        block: The rows and columns that each element of a 2-D `scale` covers, as in a checkpoint.
+            The last block of each side may then be partial.
         out: `[tokens, hidden]` for the codes, in either format. The default format is the
             device's: e4m3fnuz on gfx94x, else e4m3fn.
 
@@ -69,6 +72,8 @@ def scaled_fp8_quant(
     """
     if out is None:
         out = empty_like(input, dtype=codes_dtype(input), memory_format=contiguous_format)
+    if block is not None and scale is None:
+        refuse("scaled_fp8_quant", "block", "be None without scale", block)
     if per_token:
         if scale is not None:
             refuse("scaled_fp8_quant", "scale", "be None with per_token", "a tensor")
@@ -81,8 +86,11 @@ def scaled_fp8_quant(
     elif scale is None:
         scale = input.new_empty(1, dtype=float32)
         _fp8_quant_per_tensor.call(out, scale, input)
-    else:
+    elif block is None:
         _fp8_quant_static.call(out, input, scale)
+    else:
+        block_rows, block_columns = block
+        _fp8_quant_blocks.call(out, input, scale, block_rows, block_columns)
     return out, scale
 
 
@@ -155,6 +163,14 @@ def _one_scale(data: Data, tokens: int, hidden: int = 1024) -> Arguments:
 def _given_scale(data: Data, tokens: int, hidden: int = 1024, blocks: int = 8) -> Arguments:
     scale = data.normal(*((max(tokens, 1), blocks) if blocks else (1,)), dtype=float32)
     return _dynamic(data, tokens, hidden) | dict(scale=scale.abs() / 100 + 0.005)
+
+
+def _block_scales(
+    data: Data, tokens: int, hidden: int = 1000, block_rows: int = 4, block_columns: int = 128
+) -> Arguments:
+    scale = data.normal(-(-tokens // block_rows), -(-hidden // block_columns), dtype=float32)
+    sizes = dict(block_rows=block_rows, block_columns=block_columns)
+    return _dynamic(data, tokens, hidden) | sizes | dict(scale=scale.abs() / 100 + 0.005)
 
 
 def grouped_example(
@@ -234,6 +250,34 @@ def _fp8_quant_static(out: Codes, input: Matrix, scale: StaticScale) -> None:
     down, across = scale.shape if scale.dim() == 2 else (1, 1)
     blocks = input.float().reshape(down, input.shape[0] // down, across, -1)
     _store(out, _over(blocks, scale.reshape(down, 1, across, 1)).reshape(input.shape))
+
+
+@op(
+    args="Fp8BlocksArgs",
+    examples=Examples(_block_scales, {"DeepSeek-V2-Lite": dict(hidden=10944, block_rows=128)}),
+    flops="input.numel()",
+    public_name="scaled_fp8_quant",
+)
+def _fp8_quant_blocks(
+    out: Codes,
+    input: Matrix,
+    scale: Annotated[
+        Tensor,
+        In(
+            "(tokens + block_rows - 1) // block_rows, "
+            "(hidden + block_columns - 1) // block_columns",
+            float32,
+            "any",
+        ),
+    ],
+    block_rows: Annotated[int, within(1, INT32_MAX)],
+    block_columns: Annotated[int, within(1, INT32_MAX)],
+) -> None:
+    if input.numel() == 0:
+        return
+    rows, columns = (torch.arange(size, device=input.device) for size in input.shape)
+    scales = scale[rows // block_rows][:, columns // block_columns]
+    _store(out, _over(input.float(), scales))
 
 
 @op(

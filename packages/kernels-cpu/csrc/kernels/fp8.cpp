@@ -149,6 +149,11 @@ void run(const Fp8StaticArgs& args, Context&) {
 }
 
 template <>
+void run(const Fp8BlocksArgs& args, Context& context) {
+  run<Fp8StaticArgs>(args, context);
+}
+
+template <>
 void run(const Fp8PerTensorArgs& args, Context&) {
   float amax = 0.0f;
   parallel_tiles(args.rows, args.columns, 1,
@@ -199,6 +204,7 @@ void run(const Fp8PerGroupArgs& args, Context&) {
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA
 
 LLM_KERNELS_LAUNCH(Fp8StaticArgs)
+LLM_KERNELS_LAUNCH(Fp8BlocksArgs)
 LLM_KERNELS_LAUNCH(Fp8PerTensorArgs)
 LLM_KERNELS_LAUNCH(Fp8PerTokenArgs)
 LLM_KERNELS_LAUNCH(Fp8PerGroupArgs)

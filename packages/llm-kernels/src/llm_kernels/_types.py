@@ -31,7 +31,7 @@ def _lack(hint: Any, value: object) -> str | None:
     if origin in (list, tuple, Sequence):
         fits = isinstance(value, (list, tuple)) and not any(_lack(parts[0], v) for v in value)
         if origin is tuple and not (fits and len(parts) == len(value)):  # type: ignore[arg-type]
-            return f"a tuple of {len(parts)} tensors"
+            return f"a tuple of {len(parts)} {_SIMPLE[parts[0]][0].split()[-1]}s"
         return None if fits else f"a list in which each is {_SIMPLE[parts[0]][0]}"
     name, types = _SIMPLE.get(hint, ("", (object,)))
     is_numpy_bool = hint is bool and type(value).__name__ == "bool"
