@@ -166,7 +166,7 @@ def _given_scale(data: Data, tokens: int, hidden: int = 1024, blocks: int = 8) -
 
 
 def _block_scales(
-    data: Data, tokens: int, hidden: int = 1000, block_rows: int = 4, block_columns: int = 128
+    data: Data, tokens: int, hidden: int = 1000, block_rows: int = 3, block_columns: int = 128
 ) -> Arguments:
     scale = data.normal(-(-tokens // block_rows), -(-hidden // block_columns), dtype=float32)
     sizes = dict(block_rows=block_rows, block_columns=block_columns)
