@@ -22,7 +22,8 @@ if(SKBUILD_PROJECT_NAME MATCHES "cuda12$")
 endif()
 
 file(GLOB portable CONFIGURE_DEPENDS common/csrc/portable/*.cpp)
-file(GLOB own CONFIGURE_DEPENDS csrc/*.cu csrc/attention/*.cu csrc/kernels/*.cu)
+file(GLOB own CONFIGURE_DEPENDS csrc/*.cu csrc/attention/*.cu csrc/kernels/*.cu
+     csrc/linear/*.cu csrc/experts/*.cu)
 set_source_files_properties(${portable} PROPERTIES LANGUAGE CUDA)
 llm_kernels_add_backend(kernels_cuda PACKAGE ${package} SOURCES ${portable} ${own})
 set_target_properties(kernels_cuda PROPERTIES OUTPUT_NAME ${package})

@@ -1,0 +1,96 @@
+#pragma once
+
+#include "launch/fp8.h"
+
+namespace llm_kernels {
+
+enum class WeightFormat : int32_t { plain, fp8, fp8_blocks, int4, mxfp4 };
+
+constexpr int kFp8Block = 128;  // rows and columns that share a scale
+
+// 4-bit codes come in runs of 32 columns, which are four words. Nibble n of word w is column
+// 8 * (n % 4) + 2 * w + n / 4, so a shift and a mask give two neighbours in a word's halves, and a
+// word is one lane's share of two steps of a tensor core. A partial last run is padded.
+constexpr int kRun = 32;
+
+// A [rows, columns] matrix for each of `experts`. Both sizes are multiples of 8, unless it is
+// plain.
+//
+//   format      codes                  scales                                    value
+//   plain       the data's type        none                                      code
+//   fp8         of `fp8`               fp32, one for each row                    code * scale
+//   fp8_blocks  of `fp8`               fp32, one for each block                  code * scale
+//   int4        runs, unsigned         `scales_type`, for each group and row     (code - zero) *
+//   scale mxfp4       runs, e2m1             uint8, for each run and row               code *
+//   2^(scale - 127)
+struct Weight {
+  WeightFormat format;
+  int64_t experts, rows, columns;
+
+  const void* codes;
+  int64_t expert_bytes, row_bytes;  // strides
+
+  // With blocks, a step of the row stride is a block. With 4-bit codes that stride is 1.
+  const void* scales;
+  int64_t scale_expert_stride, scale_row_stride, scale_group_stride;
+  Float scales_type;
+  int32_t group_shift;  // column c is in group c >> group_shift: 5 or more, and 31 for one group
+
+  // Optional, for int4. Nibble n of word w is the zero point of row 8 * w + n. The default is 8.
+  const uint32_t* zeros;
+  int64_t zero_expert_stride, zero_group_stride;
+
+  // Optional, for int4 in act-order: column c multiplies the input's channel order[c]. One that is
+  // out of range multiplies 0.
+  const int32_t* order;
+  int64_t order_expert_stride;
+
+  Fp8 fp8;
+
+  constexpr bool is_fp8() const {
+    return format == WeightFormat::fp8 || format == WeightFormat::fp8_blocks;
+  }
+  constexpr bool is_4_bit() const {
+    return format == WeightFormat::int4 || format == WeightFormat::mxfp4;
+  }
+};
+
+// With a gate, the weight's first half gives g and its second half u, each rounded to the data's
+// type, and the result is half as wide. The first three give the bits of GatedArgs. gpt-oss's form
+// is c * sigmoid(kOaiAlpha * c) * (clamp(u, +-kOaiLimit) + 1) for c = min(g, kOaiLimit), in fp32.
+enum class Gate : int32_t { silu, gelu, gelu_tanh, swigluoai, none };
+
+constexpr float kOaiAlpha = 1.702f, kOaiLimit = 7.0f;
+
+// The scale of a token's fp8 codes, for each kFp8Block channels if the weight has blocks.
+struct InputScales {
+  const float* data;
+  int64_t token_stride, group_stride;  // either may be 0
+};
+
+// The `eps` of Fp8PerGroupArgs, for an input that is quantised inside.
+constexpr float kInputEps = 1e-10f;
+
+// out = gate(input * weight^T + bias), with fp32 sums.
+//
+// An fp8 weight multiplies fp8 codes. Unless the input is such codes, it is quantised to the bytes
+// of Fp8StaticArgs if it has scales, else to those of Fp8PerGroupArgs for blocks, else to those of
+// Fp8PerTokenArgs. An int4 weight's scales count as rounded to `type`, and so may its values.
+struct LinearArgs {
+  Matrix out;    // [tokens, rows], or half as wide with a gate
+  Matrix input;  // [tokens, columns], of `type` unless `quantised`
+  bool quantised;
+  InputScales input_scales;  // optional unless `quantised`
+  Weight weight;             // of one expert; it may have no columns
+  const void* bias;          // optional [rows] of `type`, adjacent
+  Gate gate;
+  int64_t tokens;
+  Float type;
+};
+
+void launch(const LinearArgs& args, Context& context);
+
+// The vendor's own library, through torch, for a plain weight and no gate. The binding defines it.
+void torch_linear(const LinearArgs& args, Context& context);
+
+}  // namespace llm_kernels
