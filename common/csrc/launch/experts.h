@@ -1,5 +1,6 @@
 #pragma once
 
+#include "launch/experts_lora.h"
 #include "launch/linear.h"
 
 namespace llm_kernels {
@@ -23,6 +24,7 @@ struct ExpertsArgs {
   Float type, weights_type;
   Indices expert_map;  // optional [mapped]
   int64_t mapped;
+  ExpertsLora lora;
 };
 
 void launch(const ExpertsArgs& args, Context& context);
