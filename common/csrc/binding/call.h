@@ -49,9 +49,11 @@ class Call : public Context {
 
   void* scratch(size_t bytes) override;
 
+  int32_t device_type() const { return device_type_; }
+
  private:
-  // Enough for add_lora on q, k and v. Longer lists go to the heap.
-  static constexpr size_t kPooledTensors = 12;
+  // Enough for int4 experts, and for add_lora on q, k and v. Longer lists go to the heap.
+  static constexpr size_t kPooledTensors = 22;
   static constexpr size_t kPooledScratch = 4;
 
   template <class T>

@@ -124,6 +124,11 @@ inline int64_t max(int64_t a, int64_t b) { return std::max(a, b); }
 inline bool same(Numbers a, Numbers b) { return std::equal(a.data, a.data + a.count, b.data); }
 inline Piece leading(Numbers sizes) { return {Piece::kLeading, sizes.data, sizes.count}; }
 
+// A stride, or 0 if no step is ever taken along it: then torch allows any value.
+inline int64_t used_stride(const Tensor& tensor, int64_t d) {
+  return tensor.empty() || tensor.size(d) == 1 ? 0 : tensor.stride(d);
+}
+
 // The sum of the tensors' sizes in one dimension. It saturates.
 inline int64_t total(TensorList list, int64_t d) {
   int64_t sum = 0;

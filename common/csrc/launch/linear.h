@@ -16,13 +16,12 @@ constexpr int kRun = 32;
 // A [rows, columns] matrix for each of `experts`. Both sizes are multiples of 8, unless it is
 // plain.
 //
-//   format      codes                  scales                                    value
-//   plain       the data's type        none                                      code
-//   fp8         of `fp8`               fp32, one for each row                    code * scale
-//   fp8_blocks  of `fp8`               fp32, one for each block                  code * scale
-//   int4        runs, unsigned         `scales_type`, for each group and row     (code - zero) *
-//   scale mxfp4       runs, e2m1             uint8, for each run and row               code *
-//   2^(scale - 127)
+//   format      codes            scales                                 value
+//   plain       the data's type  none                                   code
+//   fp8         of `fp8`         fp32, one for each row                 code * scale
+//   fp8_blocks  of `fp8`         fp32, one for each block               code * scale
+//   int4        runs, unsigned   `scales_type`, for each group and row  (code - zero) * scale
+//   mxfp4       runs, e2m1       uint8, for each run and row            code * 2^(scale - 127)
 struct Weight {
   WeightFormat format;
   int64_t experts, rows, columns;
@@ -94,3 +93,116 @@ void launch(const LinearArgs& args, Context& context);
 void torch_linear(const LinearArgs& args, Context& context);
 
 }  // namespace llm_kernels
+
+#ifdef LLM_KERNELS_BINDING
+#include "binding/torch_linear.h"
+
+void llm_kernels::torch_linear(const LinearArgs& args, Context& context) {
+  const Weight& weight = args.weight;
+  const Matrix codes{const_cast<void*>(weight.codes), weight.row_bytes / size_of(args.type)};
+  binding::call_aten_linear(static_cast<binding::Call&>(context), args.type, args.out, args.input,
+                            codes, args.bias, args.tokens, weight.rows, weight.columns);
+}
+
+namespace llm_kernels::binding {
+
+// The tensors of a weight all have a leading dimension of experts, or none has.
+inline Weight plain_weight(const Tensor& codes, int64_t columns) {
+  const bool stacked = codes.dim() == 3;
+  Weight weight{};
+  weight.experts = stacked ? codes.size(0) : 1;
+  weight.rows = codes.size(-2);
+  weight.columns = columns;
+  weight.codes = codes.data();
+  weight.expert_bytes = stacked ? used_stride(codes, 0) * codes.item_size() : 0;
+  weight.row_bytes = used_stride(codes, -2) * codes.item_size();
+  weight.group_shift = 31;
+  return weight;
+}
+
+inline Weight scaled_weight(WeightFormat format, const Tensor& codes, const Tensor& scales,
+                            int64_t columns) {
+  Weight weight = plain_weight(codes, columns);
+  weight.format = format;
+  weight.scales = scales.data();
+  weight.scale_expert_stride = codes.dim() == 3 ? used_stride(scales, 0) : 0;
+  weight.scales_type = scales.float_type();
+  return weight;
+}
+
+inline Weight fp8_weight(const Tensor& codes, const Tensor& scales) {
+  const bool blocks = scales.dim() == codes.dim();
+  Weight weight = scaled_weight(blocks ? WeightFormat::fp8_blocks : WeightFormat::fp8, codes,
+                                scales, codes.size(-1));
+  weight.scale_row_stride = used_stride(scales, blocks ? -2 : -1);
+  weight.scale_group_stride = blocks ? used_stride(scales, -1) : 0;
+  if (blocks) weight.group_shift = __builtin_ctz(kFp8Block);
+  weight.fp8 = format_of(codes);
+  return weight;
+}
+
+inline Weight mxfp4_weight(const Tensor& codes, const Tensor& scales, int64_t columns) {
+  Weight weight = scaled_weight(WeightFormat::mxfp4, codes, scales, columns);
+  weight.scale_row_stride = 1;
+  weight.scale_group_stride = used_stride(scales, -2);
+  weight.group_shift = __builtin_ctz(kRun);
+  return weight;
+}
+
+inline Weight int4_weight(const Tensor& codes, const Tensor& scales, const Tensor& zeros,
+                          const Tensor& order, int64_t group_shift, int64_t columns) {
+  const bool stacked = codes.dim() == 3;
+  Weight weight = mxfp4_weight(codes, scales, columns);
+  weight.format = WeightFormat::int4;
+  weight.group_shift = int32_t(group_shift);
+  if (zeros) {
+    weight.zeros = zeros.data<const uint32_t>();
+    weight.zero_expert_stride = stacked ? used_stride(zeros, 0) : 0;
+    weight.zero_group_stride = used_stride(zeros, -2);
+  }
+  if (order) {
+    weight.order = order.data<const int32_t>();
+    weight.order_expert_stride = stacked ? used_stride(order, 0) : 0;
+  }
+  return weight;
+}
+
+// A single row has no stride that counts, so it gets one that suits every kernel.
+inline Matrix rows_of(const Tensor& tensor) {
+  constexpr int64_t kStep = 16;
+  const bool single = tensor.size(0) == 1 || tensor.empty();
+  return {tensor.data(), single ? (tensor.size(1) + kStep - 1) / kStep * kStep : tensor.stride(0)};
+}
+
+template <class Linear>
+LinearArgs linear_args(const Linear& c, const Weight& weight) {
+  const Tensor &out = c.out, &input = c.input, &bias = c.bias;
+  return {rows_of(out),       rows_of(input), input.item_size() == 1,
+          InputScales{},      weight,         bias.data(),
+          Gate(c.activation), c.tokens,       out.float_type()};
+}
+
+inline void bind(LinearCall& c) { c.run(linear_args(c, plain_weight(c.weight, c.columns))); }
+
+inline void bind(Fp8LinearCall& c) {
+  LinearArgs args = linear_args(c, fp8_weight(c.weight, c.scales));
+  const Tensor& scale = c.input_scale;
+  args.input_scales.data = scale.data<const float>();
+  if (scale.numel() > 1) {
+    args.input_scales.token_stride = used_stride(scale, 0);
+    args.input_scales.group_stride = scale.dim() == 2 ? used_stride(scale, 1) : 0;
+  }
+  c.run(args);
+}
+
+inline void bind(Int4LinearCall& c) {
+  c.run(
+      linear_args(c, int4_weight(c.weight, c.scales, c.zeros, c.order, c.group_shift, c.columns)));
+}
+
+inline void bind(Mxfp4LinearCall& c) {
+  c.run(linear_args(c, mxfp4_weight(c.weight, c.scales, c.columns)));
+}
+
+}  // namespace llm_kernels::binding
+#endif

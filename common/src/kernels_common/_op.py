@@ -35,7 +35,7 @@ Run = Function  # runs one step of a fusion, given the op and its arguments
 
 
 class Declaration(TypedDict, total=False):
-    """What `op` and `fusion` take. Only the first three are required."""
+    """What `op`, `composed` and `fusion` take. Only the first three are required."""
 
     args: Required[str]  # the struct that native kernels get, from csrc/launch
     examples: Required[Examples]
@@ -174,13 +174,17 @@ class Op:
         return names
 
 
-class Fusion(Op):
-    """An op that gives the same bits as a sequence of others, which are its composite."""
+class Composed(Op):
+    """An op with steps that are other ops: their references in its own, else their kernels."""
 
     def __init__(self, steps: Function, declared: Declaration) -> None:
         super().__init__(steps, declared, skip=1)
         self._steps, self._function = steps, partial(steps, Op.reference)
         self.composite = partial(steps, lambda step, *args: step.overload(*args))
+
+
+class Fusion(Composed):
+    """An op that gives the same bits as a sequence of others, which are its composite."""
 
     def unfused(self, *args: Any) -> None:
         """Check the call, then run each step on the backend of the tensors' device."""
@@ -192,6 +196,11 @@ class Fusion(Op):
 def op(**declared: Unpack[Declaration]) -> Callable[[Function], Op]:
     """Declares an op by its reference, whose name and signature it takes."""
     return partial(Op, declared=declared)
+
+
+def composed(**declared: Unpack[Declaration]) -> Callable[[Function], Composed]:
+    """Declares an op by a function that gets a `Run` first: its reference and its composite."""
+    return partial(Composed, declared=declared)
 
 
 def fusion(**declared: Unpack[Declaration]) -> Callable[[Function], Fusion]:

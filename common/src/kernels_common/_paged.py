@@ -1,12 +1,11 @@
 """A ragged batch and a paged cache in plain PyTorch, with shapes that depend on no value."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ._checks import INT32_MAX
+from ._fp8 import widen
 
 _MAX_TILE_HEIGHT = 64
 
@@ -65,11 +64,4 @@ def gather(cache: Tensor, place: tuple[Tensor, Tensor]) -> Tensor:
     """The rows at `[tiles, keys]` pages and rows, as fp32 `[tiles, kv_heads, keys, size]`."""
     if cache.itemsize > 1:
         return cache[place].float().transpose(1, 2)
-    # Not every device can cast from fp8. A code's bits fit into those of an fp16 number.
-    codes = cache.view(torch.int8)[place]
-    values = (codes.short() << 7).bitwise_and_(~0x4000).view(torch.float16).float()
-    if cache.dtype == torch.float8_e4m3fn:
-        values.mul_(2.0**8).masked_fill_((codes & 0x7F) == 0x7F, math.nan)
-    else:
-        values.mul_(2.0**7).masked_fill_(codes == -128, math.nan)
-    return values.transpose(1, 2)
+    return widen(cache.view(torch.int8)[place], cache.dtype).transpose(1, 2)

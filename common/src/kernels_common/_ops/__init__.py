@@ -1,4 +1,4 @@
-"""Each module here declares an op or a small family, and lists its public functions in `__all__`.
+"""Each module here declares an op or a small family, and lists its public names in `__all__`.
 
 docs/extending.md shows one. Importing this package imports them all.
 """

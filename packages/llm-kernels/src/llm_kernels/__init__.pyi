@@ -3,14 +3,17 @@
 from kernels_common import __version__ as __version__
 from kernels_common._ops.activation import *  # noqa: F403
 from kernels_common._ops.awq import *  # noqa: F403
+from kernels_common._ops.experts import *  # noqa: F403
 from kernels_common._ops.fp8 import *  # noqa: F403
 from kernels_common._ops.kv_cache import *  # noqa: F403
+from kernels_common._ops.linear import *  # noqa: F403
 from kernels_common._ops.lora import *  # noqa: F403
 from kernels_common._ops.lora_stack import *  # noqa: F403
 from kernels_common._ops.merge_attention import *  # noqa: F403
 from kernels_common._ops.moe_align import *  # noqa: F403
 from kernels_common._ops.moe_sum import *  # noqa: F403
 from kernels_common._ops.norm import *  # noqa: F403
+from kernels_common._ops.packing import *  # noqa: F403
 from kernels_common._ops.paged_attention import *  # noqa: F403
 from kernels_common._ops.rotary import *  # noqa: F403
 from kernels_common._ops.rotary_cache import *  # noqa: F403
@@ -19,4 +22,4 @@ from kernels_common._ops.sample import *  # noqa: F403
 
 from ._backends import NoBackendError, backends
 
-__all__ = ["NoBackendError", "backends", "add_lora", "awq_dequantize", "bgmv_expand", "bgmv_shrink", "fused_add_rms_norm", "fused_add_rms_norm_fp8_quant", "gelu_and_mul", "grouped_topk", "merge_attention", "moe_align_block_size", "moe_route", "moe_sum", "norm_rotary_cache", "paged_attention", "per_group_fp8_quant", "rms_norm", "rotary_cache", "rotary_embedding", "sample", "scaled_fp8_quant", "sgmv_expand", "sgmv_shrink", "silu_and_mul", "silu_and_mul_fp8_quant", "stack_lora", "topk_sigmoid", "topk_softmax", "write_kv_cache"]  # noqa  # fmt: skip
+__all__ = ["NoBackendError", "backends", "ExpertLora", "PackedWeight", "add_lora", "awq_dequantize", "bgmv_expand", "bgmv_shrink", "fused_add_rms_norm", "fused_add_rms_norm_fp8_quant", "gelu_and_mul", "grouped_topk", "linear", "merge_attention", "moe_align_block_size", "moe_experts", "moe_route", "moe_sum", "norm_rotary_cache", "pack_awq", "pack_fp8", "pack_gptq", "pack_mxfp4", "paged_attention", "per_group_fp8_quant", "rms_norm", "rotary_cache", "rotary_embedding", "sample", "scaled_fp8_quant", "sgmv_expand", "sgmv_shrink", "silu_and_mul", "silu_and_mul_fp8_quant", "stack_lora", "topk_sigmoid", "topk_softmax", "write_kv_cache"]  # noqa  # fmt: skip

@@ -9,12 +9,16 @@ from typing import Any, Union, get_args, get_origin
 from torch import SymFloat, SymInt, Tensor
 
 from kernels_common._checks import refuse
+from kernels_common._ops.experts import ExpertLora
+from kernels_common._ops.packing import PackedWeight
 
 from ._source import define
 
 # For each annotation: its name in a message, and what torch takes for it.
 _SIMPLE: dict[Any, tuple[str, tuple[type, ...]]] = {
     Tensor: ("a tensor", (Tensor,)),
+    PackedWeight: ("a PackedWeight", (PackedWeight,)),
+    ExpertLora: ("an ExpertLora", (ExpertLora,)),
     int: ("an integer", (Integral, SymInt, Tensor)),
     float: ("a number", (Real, SymInt, SymFloat, Tensor)),
     bool: ("a bool", (Real, Tensor, NoneType)),
@@ -58,7 +62,9 @@ except (AttributeError, RuntimeError, TypeError, ValueError):
 
 
 def exported(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A public function as llm_kernels gives it."""
+    """A public function as llm_kernels gives it. A class stays as it is."""
+    if isinstance(function, type):
+        return function
     code, hints = function.__code__, function.__annotations__
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     positional, keywords = names[: code.co_argcount], names[code.co_argcount :]
