@@ -33,6 +33,21 @@ DEVICE void cp_async_in_line(void* to, const void* from, bool present) {
                : "memory");
 }
 
+// Starts to fill kSize bytes, which is 4, 8 or 16: the first `bytes` are copied, and the rest zero.
+template <int kSize>
+DEVICE void cp_async_first(void* to, const void* from, int bytes) {
+  const uint32_t address = __cvta_generic_to_shared(to);
+  if constexpr (kSize == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
+                 "l"(__cvta_generic_to_global(from)), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address),
+                 "l"(__cvta_generic_to_global(from)), "n"(kSize), "r"(bytes)
+                 : "memory");
+  }
+}
+
 // Unlike a load, this may precede the wait for the previous kernel.
 DEVICE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));

@@ -1,0 +1,206 @@
+// The tiled product on mma.sync, for sm_80 and later. A block takes one tile, and walks its columns
+// through a ring of cp.async stages. Where tiles are too few for the SMs, several blocks split the
+// columns, and a second launch adds their sums in order.
+#include "linear/mma_tile.h"
+#include "portable/indexing.h"
+
+namespace llm_kernels {
+namespace {
+
+// sm_86, sm_89 and sm_120 have 99 KB for one block, or 49 KB for each of two.
+struct FewTokens {
+  static constexpr int kRows = 64, kTokens = 16, kWarpRows = 16, kWarpTokens = 16;
+  static constexpr int k4BitColumns = 128, kRingBytes = 48 * 1024, kBlocksPerSm = 2;
+};
+
+struct SomeTokens {
+  static constexpr int kRows = 128, kTokens = 64, kWarpRows = 32, kWarpTokens = 32;
+  static constexpr int k4BitColumns = 64, kRingBytes = 76 * 1024, kBlocksPerSm = 1;
+};
+
+struct ManyTokens {
+  static constexpr int kRows = 128, kTokens = 128, kWarpRows = 32, kWarpTokens = 64;
+  static constexpr int k4BitColumns = 64, kRingBytes = 98 * 1024, kBlocksPerSm = 1;
+};
+
+template <class Visit>
+auto with_config(double tokens, Visit&& visit) {
+  if (tokens <= 2 * FewTokens::kTokens) return visit(FewTokens{});
+  return tokens <= SomeTokens::kTokens ? visit(SomeTokens{}) : visit(ManyTokens{});
+}
+
+// Blocks that run together take this many tiles of tokens, so that L2 holds both operands.
+constexpr int kBand = 16;
+
+// A part of fewer columns would write more sums than it reads weights.
+constexpr int kMinSplitColumns = 512;
+
+// The sums of each part of the columns, as [parts, tokens, rows]. One part needs none.
+struct SplitSums {
+  float* data;
+  int parts;
+
+  DEVICE Pack<float, 8>* at(const Product& product, int part, int token, int row) const {
+    return reinterpret_cast<Pack<float, 8>*>(
+        data + (part * product.tokens + token) * product.weight.rows + row);
+  }
+};
+
+template <class Format, class Config>
+struct MmaProduct : Kernel {
+  using Tile = MmaTile<Format, Config>;
+  static constexpr int kThreads = Tile::kThreads, kStages = Tile::kStages;
+  static constexpr int kRows = Config::kRows, kTokens = Config::kTokens;
+
+  union Shared {
+    typename Tile::Stage stages[kStages];
+    alignas(16) float sums[kTokens][kRows + 4];  // padded, so that a fragment covers all banks
+  };
+
+  Product product;
+  SplitSums split;
+  int row_tiles, token_tiles, parts_per_tile;
+  int part_steps;
+
+  DEVICE void operator()(Shared& shared) const {
+    const int part = device::block() % split.parts, tile = device::block() / split.parts;
+    const int band = tile / (kBand * row_tiles), in_band = tile % (kBand * row_tiles);
+    const int band_tiles = min(kBand, token_tiles - band * kBand);
+    const int token_tile = band * kBand + in_band % band_tiles;
+    const int first_column = in_band / band_tiles * tile_width();
+    const int first_step = part * part_steps;
+    const int steps =
+        min(part_steps, int(ceil_div(product.weight.columns, Tile::kColumns)) - first_step);
+    await_inputs();
+    const Places places =
+        places_of(product, token_tile / parts_per_tile, token_tile % parts_per_tile, kTokens);
+    if (places.count <= 0) return;
+
+    // The loop starts early, to fill the ring.
+    const typename Tile::Loader loader(product, places, first_column);
+    typename Tile::Warp own;
+    int filled = 0;
+#pragma unroll 1
+    for (int step = 1 - kStages; step < steps; ++step) {
+      cp_async_wait<kStages - 2>();
+      device::barrier();
+      const int ahead = step + kStages - 1;
+      if (ahead < steps) loader.start(shared.stages[filled], first_step + ahead);
+      cp_async_commit();
+      filled = filled + 1 == kStages ? 0 : filled + 1;
+      if (step >= 0) own.multiply(shared.stages[filled], product.weight);
+    }
+
+    device::barrier();
+    own.each_sum([&](int row, int token, float sum) { shared.sums[token][row] = sum; });
+    device::barrier();
+    write(shared, places, first_column, part);
+  }
+
+  DEVICE int tile_width() const { return product.gate == Gate::none ? kRows : kRows / 2; }
+
+  // A thread takes eight columns of a token at a time.
+  DEVICE void write(Shared& shared, Places places, int first_column, int part) const {
+    const int width = int(width_of(product.weight, product.gate)), eights = tile_width() / 8;
+    const int offset = device::thread() % eights * 8, column = first_column + offset;
+    if (column >= width) return;
+#pragma unroll 1
+    for (int token = device::thread() / eights; token < places.count; token += kThreads / eights) {
+      const int place = places.first + token;
+      const auto sums_of = [&](int half) {
+        return Pack<float, 8>::load(&shared.sums[token][half * kRows / 2 + offset]);
+      };
+      if (split.data) {
+        *split.at(product, part, place, column) = sums_of(0);
+        if (product.gate != Gate::none)
+          *split.at(product, part, place, width + column) = sums_of(1);
+      } else {
+        Format::with_data(product.type, [&](auto element) {
+          write_result<decltype(element), 8>(product, places.expert, place, column, sums_of);
+        });
+      }
+    }
+  }
+};
+
+// A thread takes eight columns of a token.
+template <class T>
+struct AddSplitSums : Kernel {
+  static constexpr int kThreads = 128;
+  Product product;
+  SplitSums split;
+  Divisor eights;
+
+  DEVICE void operator()(Shared&) const {
+    const auto at = eights.divide(device::block() * kThreads + device::thread());
+    await_inputs();
+    if (at.whole >= product.tokens) return;
+    write_result<T, 8>(product, 0, at.whole, at.rest * 8, [&](int half) {
+      const int row = (half * int(eights.value()) + at.rest) * 8;
+      Pack<float, 8> total{};
+      for (int part = 0; part < split.parts; ++part) {
+        const Pack<float, 8> sums = *split.at(product, part, at.whole, row);
+        total = Pack<float, 8>::of([&](int i) { return total[i] + sums[i]; });
+      }
+      return total;
+    });
+  }
+};
+
+void add_split_sums(const Product& product, SplitSums split, Context& context) {
+  const int64_t eights = width_of(product.weight, product.gate) / 8;
+  with_half_type(product.type, [&](auto element) {
+    using Chosen = AddSplitSums<decltype(element)>;
+    device::launch(Chosen{{}, product, split, Divisor(eights)},
+                   ceil_div(product.tokens * eights, Chosen::kThreads), Chosen::kThreads, context);
+  });
+}
+
+template <class Format, class Config>
+void launch_tiles(const Product& product, Context& context) {
+  using Chosen = MmaProduct<Format, Config>;
+  const Weight& weight = product.weight;
+  const Groups& groups = product.groups;
+  const int64_t row_tiles = ceil_div(weight.rows, Config::kRows);
+  const int64_t parts_per_tile = groups.tiles ? ceil_div(groups.tile_tokens, Config::kTokens) : 1;
+  const int64_t token_tiles =
+      groups.tiles ? groups.max_tiles * parts_per_tile : ceil_div(product.tokens, Config::kTokens);
+  const int64_t tiles = row_tiles * token_tiles;
+
+  const int64_t room = sm_count(context) * Config::kBlocksPerSm / tiles;
+  const int64_t most =
+      groups.tiles || context.batch_invariant ? 1 : weight.columns / kMinSplitColumns;
+  const int64_t steps = ceil_div(weight.columns, Chosen::Tile::kColumns);
+  const int64_t part_steps = ceil_div(steps, max<int64_t>(min(room, most), 1));
+  SplitSums split{nullptr, int(ceil_div(steps, part_steps))};
+  if (split.parts > 1) {
+    split.data = static_cast<float*>(
+        context.scratch(split.parts * product.tokens * weight.rows * sizeof(float)));
+  }
+  device::launch(Chosen{{},
+                        product,
+                        split,
+                        int(row_tiles),
+                        int(token_tiles),
+                        int(parts_per_tile),
+                        int(part_steps)},
+                 tiles * split.parts, Chosen::kThreads, context);
+  if (split.data) add_split_sums(product, split, context);
+}
+
+}  // namespace
+
+int mma_tile_tokens(const Weight&, double mean_tokens) {
+  return with_config(mean_tokens, [](auto config) { return config.kTokens; });
+}
+
+void launch_product_mma(const Product& product, Context& context) {
+  const int64_t tokens = product.groups.tiles ? product.groups.tile_tokens : product.tokens;
+  with_format(product.weight, product.type, [&](auto format) {
+    with_config(tokens, [&](auto config) {
+      launch_tiles<decltype(format), decltype(config)>(product, context);
+    });
+  });
+}
+
+}  // namespace llm_kernels

@@ -1,0 +1,155 @@
+#include "linear/epilogue.h"
+#include "linear/staging.h"
+#include "portable/indexing.h"
+
+namespace llm_kernels {
+namespace {
+
+constexpr int kCopyThreads = 256, kCopyDepth = 4;
+
+// Copies rows of any alignment. A block takes kCopyThreads * kCopyDepth columns of one row.
+template <class Element>
+struct CopyRows : Kernel {
+  static constexpr int kThreads = kCopyThreads;
+  Matrix to, from;
+  int columns;
+  Divisor row_blocks;
+
+  DEVICE void operator()(Shared&) const {
+    const auto [row, part] = row_blocks.divide(device::block());
+    await_inputs();
+    for (int i = 0; i < kCopyDepth; ++i) {
+      const int column = (part * kCopyDepth + i) * kThreads + device::thread();
+      if (column < columns) row_of<Element>(to, row)[column] = row_of<Element>(from, row)[column];
+    }
+  }
+};
+
+// Writes each place's 16-bit input in its expert's order. A thread gathers eight columns.
+struct Permute : Kernel {
+  static constexpr int kThreads = 128;
+  Product product;
+  Matrix to;
+  Divisor row_blocks, tile_tokens;
+
+  DEVICE void operator()(Shared&) const {
+    const Weight& weight = product.weight;
+    const auto [slot, part] = row_blocks.divide(device::block());
+    const auto [tile, in_tile] = tile_tokens.divide(slot);
+    const int first = (part * kThreads + device::thread()) * 8;
+    await_inputs();
+    const Places place = places_of(product, tile, in_tile, 1);
+    if (place.count <= 0 || first >= weight.columns) return;
+    const int32_t* order = weight.order + place.expert * weight.order_expert_stride + first;
+    const F16* from = row_of<F16>(product.input, row_at(product.groups.input_rows, place.first));
+    Pack<F16, 8>::join([&](int i) {
+      return Pack<F16, 1>::load_or_zeros(from + order[i], in_range(order[i], weight.columns));
+    }).store(row_of<F16>(to, place.first) + first);
+  }
+};
+
+bool on_16_bytes(const Matrix& matrix, int element) {
+  return aligned(16, element, matrix.data, matrix.stride);
+}
+
+Matrix scratch_rows(int64_t rows, int64_t columns, int element, Context& context) {
+  const int64_t stride = round_up(columns, 16 / element);
+  return {context.scratch(rows * stride * element), stride};
+}
+
+template <class Element>
+void copy_rows(Matrix to, Matrix from, int64_t rows, int64_t columns, Context& context) {
+  const int64_t row_blocks = ceil_div(columns, kCopyThreads * kCopyDepth);
+  device::launch(CopyRows<Element>{{}, to, from, int(columns), Divisor(row_blocks)},
+                 rows * row_blocks, kCopyThreads, context);
+}
+
+// Moves `matrix` to scratch memory unless its rows start on 16 bytes, and says whether it did.
+template <class Element>
+bool align(Matrix& matrix, int64_t rows, int64_t columns, Context& context) {
+  if (!matrix.data || on_16_bytes(matrix, sizeof(Element))) return false;
+  const Matrix from = matrix;
+  matrix = scratch_rows(rows, columns, sizeof(Element), context);
+  copy_rows<Element>(matrix, from, rows, columns, context);
+  return true;
+}
+
+void quantise_blocks(const Fp8Tensors& tensors, float* scales, int64_t groups, Context& context) {
+  const auto run = [&](int64_t first, int64_t columns, int64_t group_size) {
+    if (columns == 0) return;
+    Fp8Tensors part = tensors;
+    part.out.data = static_cast<char*>(part.out.data) + first;
+    part.input.data = static_cast<char*>(part.input.data) + first * size_of(part.type);
+    part.columns = columns;
+    launch(Fp8PerGroupArgs{part, scales + first / kFp8Block, groups, 1, group_size, kInputEps},
+           context);
+  };
+  const int64_t rest = tensors.columns % kFp8Block, whole = tensors.columns - rest;
+  run(0, whole, kFp8Block);
+  run(whole, rest, rest);
+}
+
+void quantise(Product& product, int64_t tokens, Context& context) {
+  const Weight& weight = product.weight;
+  const bool blocks = weight.format == WeightFormat::fp8_blocks;
+  const Matrix codes = scratch_rows(tokens, weight.columns, 1, context);
+  const Fp8Tensors tensors{codes, product.input, tokens, weight.columns, product.type, weight.fp8};
+  product.input = codes;
+  if (const InputScales& given = product.input_scales; given.data) {
+    return launch(Fp8StaticArgs{tensors, given.data, given.token_stride, given.group_stride,
+                                given.token_stride ? 1 : tokens,
+                                blocks && given.group_stride ? kFp8Block : weight.columns},
+                  context);
+  }
+  const int64_t groups = blocks ? ceil_div(weight.columns, kFp8Block) : 1;
+  auto* scales = static_cast<float*>(context.scratch(tokens * groups * sizeof(float)));
+  product.input_scales = {scales, groups, blocks};
+  if (blocks) return quantise_blocks(tensors, scales, groups, context);
+  launch(Fp8PerTokenArgs{tensors, {scales, 1}, nullptr}, context);
+}
+
+void permute(Product& product, Context& context) {
+  const Groups& groups = product.groups;
+  const Matrix to = scratch_rows(product.tokens, product.weight.columns, 2, context);
+  const int64_t row_blocks = ceil_div(product.weight.columns, Permute::kThreads * 8);
+  const int64_t tile_tokens = groups.tiles ? groups.tile_tokens : 1;
+  const int64_t tiles = groups.tiles ? groups.max_tiles : product.tokens;
+  device::launch(Permute{{}, product, to, Divisor(row_blocks), Divisor(tile_tokens)},
+                 tiles * tile_tokens * row_blocks, Permute::kThreads, context);
+  product.input = to;
+  product.groups.input_rows = nullptr;
+  product.weight.order = nullptr;
+}
+
+}  // namespace
+
+void launch(const AnyProduct& any, Context& context) {
+  Product product = any;
+  const Weight& weight = product.weight;
+  bool staged = weight.is_fp8() && !any.quantised && weight.columns > 0;
+  if (staged) quantise(product, any.input_tokens, context);
+
+  // With groups, only the device knows which rows of the result are written.
+  const bool out_aligned = on_16_bytes(product.out, 2);
+  if (!suits_tiles(weight, product.gate, product.type) || (product.groups.tiles && !out_aligned) ||
+      (product.addend.data && !on_16_bytes(product.addend, 2))) {
+    return launch_product_simple(product, context);
+  }
+
+  staged |= align<uint16_t>(product.bias, weight.experts, weight.rows, context);
+  if (weight.order) {
+    permute(product, context);
+    staged = true;
+  } else {
+    const auto align_input = weight.is_fp8() ? align<uint8_t> : align<uint16_t>;
+    staged |= align_input(product.input, any.input_tokens, weight.columns, context);
+  }
+  product.paired |= staged;
+  product.groups.settled |= staged;
+  const int64_t width = width_of(weight, product.gate);
+  if (!out_aligned) product.out = scratch_rows(product.tokens, width, 2, context);
+  launch(product, context);
+  if (!out_aligned) copy_rows<uint16_t>(any.out, product.out, product.tokens, width, context);
+}
+
+}  // namespace llm_kernels

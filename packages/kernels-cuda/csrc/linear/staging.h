@@ -1,0 +1,23 @@
+// A product of any shape: what the tiled kernels cannot take is made to suit them, or goes to a
+// slow kernel.
+#pragma once
+
+#include "linear/product.h"
+
+namespace llm_kernels {
+
+// A Product without its limits: any type, fp8 format, width and alignment, a weight with an `order`
+// or no columns, and an input that is quantised as LinearArgs says. The weight's rows and columns
+// and the tokens must fit 31 bits.
+struct AnyProduct : Product {
+  bool quantised;        // whether the input is fp8 codes already
+  int64_t input_tokens;  // the input's rows, which are `tokens` unless Groups::input_rows is set
+};
+
+// Any launch that it adds ahead of the product writes only scratch memory.
+void launch(const AnyProduct& product, Context& context);
+
+// The slow kernel. It follows the weight's `order`, but an fp8 weight with columns needs codes.
+void launch_product_simple(const Product& product, Context& context);
+
+}  // namespace llm_kernels
