@@ -18,6 +18,8 @@ struct Groups {
   int32_t tile_tokens;        // from tile_tokens_for()
   const int32_t* input_rows;  // the input's row for each place; null if that is the place
   const int32_t* out_rows;    // the same for `out` and `addend`
+  // Optional: a zero, this launch's own, by which blocks share out tiles of unequal cost.
+  int32_t* counter;
   // All of the above were complete before the previous launch let this one start, so they may be
   // read ahead of the wait. For that, a product with tiles releases the next only after its wait.
   bool settled;
