@@ -227,6 +227,13 @@ def bench_cuda(session: nox.Session) -> None:
     environment.module("benchmarks", *arguments)
 
 
+@nox.session(name="bench-products")
+def bench_products(session: nox.Session) -> None:
+    """Time linear layers and experts beside their peers. `-- --wheels DIR` times built wheels."""
+    environment, arguments = _with_cuda_backend(session, "run")
+    environment.module("benchmarks.products", *arguments)
+
+
 @nox.session(name="bench-model")
 def bench_model(session: nox.Session) -> None:
     """Time a 7B model with LoRA on an NVIDIA GPU. `-- --wheels DIR` times built wheels."""

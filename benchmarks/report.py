@@ -45,12 +45,12 @@ def tables(record: Record) -> str:
         "Bandwidth",
         "Growth",
     ]
-    parts.append(_table(headers, summary))
+    parts.append(table(headers, summary))
     for op, results in by_op.items():
         parts += [_cases(op, results, record), *_notes(results)]
     if host := record.get("host"):
         rows = [[op, f"{t['ours']:.1f}", f"{t['vllm']:.1f}"] for op, t in host.items()]
-        parts.append(_table(["Host microseconds per eager call", "ours", "vllm"], rows))
+        parts.append(table(["Host microseconds per eager call", "ours", "vllm"], rows))
     if parity := record.get("parity"):
         different = {mode: count for mode, count in parity.items() if count}
         parts.append(f"Bytes unlike vLLM's, over {len(parity)} modes: {different or 'none'}.")
@@ -140,7 +140,7 @@ def _cases(op: str, results: list[Result], record: Record) -> str:
         for r in results
     ]
     shape = f"{op}: {WORKLOADS[op].fields}"
-    return _table([shape, *names, "Speed-up", "Separated", "Bandwidth", "TFLOP/s"], rows)
+    return table([shape, *names, "Speed-up", "Separated", "Bandwidth", "TFLOP/s"], rows)
 
 
 def _notes(results: list[Result]) -> list[str]:
@@ -154,6 +154,6 @@ def _notes(results: list[Result]) -> list[str]:
     ]
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [headers, ["---", *["--:"] * (len(headers) - 1)], *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

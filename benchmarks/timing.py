@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import cycle, islice, pairwise
 from statistics import median
 
@@ -13,36 +14,59 @@ REPLAYS = 13
 FEWEST_LAUNCHES = 24
 
 
+class Graph:
+    """A CUDA graph that takes `calls` in turn, each followed by `between`."""
+
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        between: Call | None = None,
+        fewest_launches: int = FEWEST_LAUNCHES,
+        memory_of: "Graph | None" = None,
+    ) -> None:
+        self.launches = len(calls) * -(-fewest_launches // len(calls))
+        self.graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_stream()):
+            self.graph.capture_begin(memory_of.graph.pool() if memory_of else None)
+            try:
+                for call in islice(cycle(calls), self.launches):
+                    call()
+                    if between:
+                        between()
+            finally:
+                self.graph.capture_end()
+
+
+@cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def replayed(graphs: Sequence[Graph], replays: int = REPLAYS) -> list[float]:
+    """The median time of one call in each graph. They take turns, since the GPU's clock drifts."""
+    turns = [graphs[-1], *[*graphs] * replays]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in turns]
+    with torch.cuda.stream(_stream()):
+        # The host queues all replays ahead, so that none waits for it.
+        for each in graphs:
+            each.graph.replay()
+        for each, mark in zip(turns, marks, strict=True):
+            each.graph.replay()
+            mark.record()
+    _stream().synchronize()
+    times = [1000 * float(a.elapsed_time(b)) for a, b in pairwise(marks)]
+    return [median(times[i :: len(graphs)]) / each.launches for i, each in enumerate(graphs)]
+
+
 def on_device(
     calls: Sequence[Call],
     between: Call | None = None,
     fewest_launches: int = FEWEST_LAUNCHES,
     replays: int = REPLAYS,
 ) -> float:
-    """The median time of one call, in a graph that takes `calls` in turn.
-
-    Each call is followed by `between`, whose time is included.
-    """
-    launches = len(calls) * -(-fewest_launches // len(calls))
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        try:
-            for call in islice(cycle(calls), launches):
-                call()
-                if between:
-                    between()
-        finally:
-            graph.capture_end()
-        # The host queues all replays ahead, so that none waits for it.
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-        graph.replay()
-        for mark in marks:
-            graph.replay()
-            mark.record()
-    stream.synchronize()
-    return float(median(a.elapsed_time(b) for a, b in pairwise(marks))) * 1000 / launches
+    """The median time of one call, and of `between` after it."""
+    return replayed([Graph(calls, between, fewest_launches)], replays)[0]
 
 
 def on_host(**calls: Call) -> dict[str, float]:

@@ -49,3 +49,59 @@ def test_wrong_and_missing_contenders_are_named(benchmarks, op, shape):
     assert "No module named 'no_such_peer'" in left_out["missing"]
     Contest.ours = Contest.slightly_wrong
     assert check(Contest, shape, ["ours"])[0]
+
+
+PRODUCTS = [
+    *(
+        ("linear", f, (256, 256), "standard")
+        for f in ("bf16", "fp8", "fp8_blocks", "int4", "mxfp4")
+    ),
+    ("linear", "fp8_blocks", (128, 256), "quantising"),
+    ("layer", "fp8", (128, 256, 128), "qwen3"),
+    ("experts", "bf16", (4, 2, 128, 64), "lora"),
+    ("experts", "fp8_blocks", (4, 2, 128, 128), "skewed"),
+    ("experts", "int4", (4, 2, 256, 128), "standard"),
+    ("experts", "mxfp4", (4, 2, 96, 64), "gpt-oss"),
+]
+
+
+@pytest.mark.parametrize("fields", PRODUCTS, ids=lambda fields: f"{fields[0]}-{fields[1]}")
+def test_products_are_checked_against_fp64(benchmarks, device, fields):
+    from benchmarks.products import case, cases, measure
+
+    class Contest(cases.OPS[fields[0]]):
+        def contenders(self):
+            ours = {n: call for n, call in super().contenders().items() if measure.is_ours(n)}
+            wrong = {
+                "wrong": lambda: 1.2 * self.ours(),
+                "missing": lambda: benchmarks[1]("no_peer"),
+            }
+            return ours | wrong | {"barred": self.ours}
+
+    Contest.device = device
+    result = measure.check(Contest, case.Key(*fields, tokens=5), "barred".__ne__)
+    assert list(result.left_out) == ["wrong", "missing"]
+    assert result.errors and all(map(measure.is_ours, result.errors))
+
+
+def test_the_report_of_products_compares_with_the_fastest_peer(benchmarks):
+    from benchmarks.products import cases, measure, report
+
+    few, many = cases.chosen(["experts,bf16,standard,128x8x2048x768"])[::3]
+    results = [
+        measure.Result(key, times=times, errors=dict.fromkeys(times, 0.01) | errors)
+        for key, times, errors in (
+            (few, {"ours": 10, "triton": 40, "triton_tuned/0": 50, "triton_tuned/1": 20}, {}),
+            (many, {"ours": 200, "triton": 200, "triton_tuned/0": 100}, {"triton": 0.005}),
+        )
+    ]
+    slower = measure.Result(few, times={"ours": 15}, left_out={"ours/fused": "no reason"})
+    tables = report.tables(results, [slower], bandwidth=1e6)
+    for row in (
+        "| 2 | 2.00x | 4.00x | 1.00x | 1.00x at 4096 x 2048 x 768 | 1.00x | 0.50x at 4096",
+        "| 10.0 / 20.0 | 200 / 100 |",
+        "| 1.00% | 1.00x | 2.00x |",
+        "| 1.50x |  | 1.50x |",
+        "WRONG: ours/fused, no reason",
+    ):
+        assert row in tables

@@ -1,0 +1,1 @@
+"""Linear layers and experts beside their peers: `python -m benchmarks.products`."""
