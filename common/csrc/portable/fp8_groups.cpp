@@ -119,7 +119,8 @@ bool try_lean(const Fp8PerGroupArgs& args, Context& context) {
 template <class Codec, class MakeSource>
 void launch_groups(const Fp8PerGroupArgs& args, const Codec& codec, MakeSource make_source,
                    double fills, Context& context) {
-  const Groups groups{Divisor(args.columns / args.group_size), args.group_size / codec.kElements};
+  const ColumnGroups groups{Divisor(args.columns / args.group_size),
+                            args.group_size / codec.kElements};
   const GroupScale<Codec> sink{
       codec,    groups,           args.scales, args.scale_row_stride, args.scale_column_stride,
       args.eps, args.power_of_two};

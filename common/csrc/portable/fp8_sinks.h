@@ -69,7 +69,7 @@ struct RowScale {
 };
 
 // Makes each group of a matrix a row of the pass.
-struct Groups {
+struct ColumnGroups {
   Divisor per_row;
   int64_t items;  // in a group
 
@@ -91,7 +91,7 @@ DEVICE float group_scale(float amax, float eps, Fp8 format, bool power_of_two) {
 template <class Codec>
 struct GroupScale {
   Codec codec;
-  Groups groups;
+  ColumnGroups groups;
   float* scales;
   int64_t row_stride, column_stride;
   float eps;
@@ -124,7 +124,7 @@ template <class Codec>
 struct Unchanged {
   using Item = typename Codec::Item;
   Codec codec;
-  Groups groups;
+  ColumnGroups groups;
 
   struct Reader {
     const Codec& codec;
