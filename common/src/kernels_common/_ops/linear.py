@@ -97,7 +97,7 @@ def _check_out_dtype(dtype: torch.dtype, input: Tensor, out: Tensor | None) -> N
         refuse("linear", "out_dtype", "be torch.float16, bfloat16 or float32", repr(dtype))
     for name, tensor in (("input", input), ("out", out)):
         if tensor is not None and tensor.dtype in FLOATS and tensor.dtype != dtype:
-            refuse("linear", "out_dtype", join("be that of ", name, " (", tensor.dtype, ")"), dtype)
+            refuse("linear", "out_dtype", f"be that of {name} ({join(tensor.dtype)})", join(dtype))
 
 
 def _flattened(

@@ -14,7 +14,7 @@ from .fp8 import FMAX
 __all__ = ["PackedWeight", "pack_awq", "pack_fp8", "pack_gptq", "pack_mxfp4"]
 
 _ROW_BYTES = 16  # tiled kernels need rows that start on a multiple of this
-_EIGHTS = -0x77777778  # a word of the default zero point
+_ONES, _EIGHTS = 0x11111111, -0x77777778  # words of eight such nibbles
 
 Format = Literal["fp8", "int4", "mxfp4"]
 Reader = Callable[[slice, slice], Tensor]  # the nibbles of some experts and rows, by column
@@ -206,7 +206,8 @@ def pack_gptq(
     if transposed:
         qweight, scales, zeros = qweight.mT, scales.mT, None if zeros is None else zeros.mT
     if zeros is not None and checkpoint_format == "gptq":
-        zeros = pack((unpack(zeros) + 1) & 15)
+        # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next one.
+        zeros = zeros + _ONES
 
     def read(experts: slice, band: slice) -> Tensor:
         nibbles = unpack(_stack(qweight)[experts, :, band].mT)
