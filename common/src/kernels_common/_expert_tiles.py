@@ -13,7 +13,7 @@ from ._op import Run
 from ._product import gated, multiply
 from ._weights import AT_ONCE, Weight
 
-_MAX_HEIGHT = 512
+_MAX_HEIGHT = 256
 
 
 class Adapters(NamedTuple):
@@ -29,25 +29,20 @@ class Adapters(NamedTuple):
     adapters: int
     scale: float
 
-    def add(self, sums: Tensor, x: Tensor, pair: slice, experts: Tensor, tokens: Tensor) -> None:
-        """Adds the deltas of the fields `pair` to `[tiles, height, outputs]`."""
-        a, b = self[pair]
-        if not (isinstance(a, Tensor) and isinstance(b, Tensor) and self.adapters):
+    def add(
+        self, experts: Tensor, tokens: Tensor, sums: Tensor, x: Tensor, *pair: Tensor | None
+    ) -> None:
+        """Adds the deltas of one pair to `[tiles, height, outputs]`. Every adapter is run on every
+        place, which costs less than a copy of its matrices for each."""
+        a, b = pair
+        if a is None or b is None or self.indices is None:
             return
-        assert self.indices is not None
-        indices = self.indices[tokens].long()
-        inside = indices.clamp(0, self.adapters - 1)
-        a, b = (stack[inside, experts[:, None] % stack.shape[1]].float() for stack in (a, b))
-        low_rank = a.mul_(x[..., None, :]).sum(-1) * self.scale
-        delta = b.mul_(low_rank[..., None, :]).sum(-1)
-        sums.copy_(torch.where((inside == indices)[..., None], sums + delta, sums))
-
-    @property
-    def rank(self) -> int:
-        return max(0 if a is None else a.shape[2] for a in (self.gate_a, self.up_a, self.down_a))
-
-
-_GATE, _UP, _DOWN = slice(1, 3), slice(3, 5), slice(5, 7)
+        indices, x = self.indices[tokens][..., None], x.float()
+        for index in range(self.adapters):
+            first, second = (stack[index][experts % stack.shape[1]].float() for stack in (a, b))
+            with torch.autocast(x.device.type, enabled=False):
+                delta = (x @ first.mT).mul_(self.scale) @ second.mT
+            sums.copy_(torch.where(indices == index, delta.add_(sums), sums))
 
 
 def run_slots(
@@ -66,7 +61,7 @@ def run_slots(
     results = input.new_empty(tokens * k + 1, hidden)  # the last row takes the empty places
     height = min(1 << (tokens * k // count).bit_length(), _MAX_HEIGHT, max(tokens, 1))
     all_experts, all_slots = _tiles(ids.flatten(), count, height)
-    per_tile = max(rows * hidden, height * (rows + hidden) * (1 + lora.rank))
+    per_tile = max(rows * hidden, height * (rows + hidden))
     step = max(AT_ONCE // per_tile, 1)
     for first in range(0, len(all_experts), step):
         experts, slots = all_experts[first : first + step], all_slots[first : first + step]
@@ -76,11 +71,11 @@ def run_slots(
 
         x = input[sources]
         halves = multiply(run, x, gate_up, gate_up_bias, x.dtype)
-        for half, pair in zip(halves.chunk(2, -1), (_GATE, _UP), strict=True):
-            lora.add(half, x, pair, experts, sources)
+        lora.add(experts, sources, halves[..., : rows // 2], x, lora.gate_a, lora.gate_b)
+        lora.add(experts, sources, halves[..., rows // 2 :], x, lora.up_a, lora.up_b)
         x = gated(run, halves, gate)
         sums = multiply(run, x, down, down_bias, x.dtype)
-        lora.add(sums, x, _DOWN, experts, sources)
+        lora.add(experts, sources, sums, x, lora.down_a, lora.down_b)
         results[slots] = sums
     return results[:-1].view(tokens, k, hidden)
 

@@ -182,7 +182,7 @@ def _builder(format: str) -> Callable[..., Arguments]:
     def example(
         data: Data,
         tokens: int,
-        hidden: int = 160,
+        hidden: int = 64,
         inner: int = 32,
         experts: int = 4,
         k: int = 2,
@@ -191,7 +191,7 @@ def _builder(format: str) -> Callable[..., Arguments]:
     ) -> Arguments:
         """The extras are a map, biases, act-order and LoRA."""
         call: Arguments = dict(activation=0, adapters=2 * extras, lora_scale=0.5)
-        kind, shift = "fp8_blocks" if blocks else format, 6 if extras else 7
+        kind, shift = "fp8_blocks" if blocks else format, 5 if extras else 7
         for name, shape in (("gate_up", (2 * inner, hidden)), ("down", (hidden, inner))):
             weight = example_weight(data, kind, experts, *shape, group_shift=shift, extras=extras)
             call |= {f"{name}_{field}": part for field, part in weight._asdict().items()}
@@ -249,7 +249,10 @@ _experts = partial(
     public_name=_NAME,
 )
 
-_SIZES = limit("experts", 1, MAX_EXPERTS), limit("inner", 1, INT32_MAX // 2)
+_SIZES = (
+    limit("experts", 1, MAX_EXPERTS),
+    Must(within(1, INT32_MAX // 2, "inner").condition, f"have from 2 to {INT32_MAX} rows"),
+)
 _PACKED = (*_SIZES, packed_sizes("inner", "hidden", "inner and hidden"))
 Result = Annotated[Tensor, Out("tokens, hidden", "input")]
 Input = Annotated[Tensor, In("tokens, hidden"), limit("hidden", 0, INT32_MAX)]
@@ -258,7 +261,7 @@ DownRuns = Annotated[Tensor, In(f"experts, hidden, {words_of('inner')}", int32)]
 TopkWeights = Annotated[
     Tensor,
     In("tokens, k", strides="any"),
-    limit("k", 0, MAX_EXPERTS),
+    Must(f"k <= {MAX_EXPERTS}", f"have from 0 to {MAX_EXPERTS} slots"),
     Must(f"tokens <= {INT32_MAX} // max(k, 1)", f"have at most {INT32_MAX} elements"),
 ]
 TopkIds = Annotated[Tensor, In("tokens, k", EXPERT_IDS, "any"), Values(_check_ids)]
@@ -348,7 +351,7 @@ def _fp8_scales(rows: str, columns: str) -> In:
 
 
 @_experts(
-    examples=_examples("fp8", blocks=dict(blocks=True, extras=False)),
+    examples=_examples("fp8", blocks=dict(blocks=True, extras=False, hidden=144)),
     # One step in a gated row's largest value changes its scale, and so how all its codes round.
     tolerance={"out": Close(ulps=4, atol=0.125)},
 )

@@ -152,8 +152,8 @@ def _builder(format: str) -> Callable[..., Arguments]:
     def example(
         data: Data,
         tokens: int,
-        inputs: int = 160,
-        outputs: int = 144,
+        inputs: int = 96,
+        outputs: int = 80,
         extras: bool = True,
         blocks: bool = False,
     ) -> Arguments:
@@ -288,7 +288,7 @@ def _linear(
 
 
 @_product(
-    examples=_examples("fp8", blocks=dict(blocks=True, extras=False)),
+    examples=_examples("fp8", blocks=dict(blocks=True, extras=False, inputs=144, outputs=136)),
     tolerance={"out": _CLOSE_FP8},
 )
 def _fp8_linear(
