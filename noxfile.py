@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from devtools import ascend, compute_sanitizer, cuda, release, rocm, sanitizers, wheels, xpu
 from devtools.environment import (
+    CACHE,
     TOOLCHAINS,
     Environment,
     for_device,
@@ -206,6 +207,18 @@ def test_signatures(session: nox.Session) -> None:
     _pytest(environment, "cpu", ["-q", *session.posargs], ("tests/upstream",))
 
 
+@nox.session(name="test-formats")
+def test_formats(session: nox.Session) -> None:
+    """Have each format's own tool quantise a real model, and compare the example engine with it."""
+    environment = managed(session, "build", "test")
+    built = [*wheels.build_core(environment), wheels.build(environment, "kernels-cpu")]
+    environment = _with_format_tools(wheels.install(environment, "cpu", built))
+    if session.posargs == ["--record"]:
+        environment.with_folder(Path("tests")).module("formats.record")
+    else:
+        _pytest(environment, "cpu", ["-q", *session.posargs], ("tests/formats",))
+
+
 @nox.session(name="test-installs")
 def test_installs(session: nox.Session) -> None:
     """Install the packages in every documented way, each in a clean environment."""
@@ -361,6 +374,17 @@ def _with_vllm(session: nox.Session) -> Environment:
     environment.module("pip", "install", "--quiet", *alone)
     built = [*wheels.build_core(environment), wheels.build(environment, "kernels-cpu")]
     return wheels.install(environment, "vllm", built)
+
+
+def _with_format_tools(environment: Environment) -> Environment:
+    alone = "--no-deps", "--no-build-isolation"
+    for group, options in (("formats", ()), ("formats-alone", alone)):
+        folder = CACHE / group
+        arguments = "--quiet", "--upgrade", "--no-compile", "--target", str(folder), *options
+        # AutoGPTQ has no wheel for a later Python than 3.11, and its kernels are not needed.
+        environment.module("pip", "install", *arguments, *requirements(group), BUILD_CUDA_EXT="0")
+        environment = environment.with_folder(folder)
+    return environment
 
 
 def _with_cuda_backend(session: nox.Session, group: str) -> tuple[Environment, list[str]]:

@@ -1,4 +1,4 @@
-"""A small inference engine for Llama and Qwen checkpoints, built on llm_kernels."""
+"""A small inference engine for Llama, Qwen, Mixtral and gpt-oss, built on llm_kernels."""
 
 from .engine import Engine
 from .request import Request

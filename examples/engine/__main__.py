@@ -90,13 +90,21 @@ def main(options: argparse.Namespace) -> int:
     def generate(tokens: int) -> list[list[int]]:
         return engine.generate([Request(ids, tokens, adapter=options.adapter) for ids in prompts])
 
-    runs = [generate, baseline(options, engine, prompts)]
-    (our_time, ours), (their_time, theirs) = race(runs, options.tokens)
+    runs: list[Generate] = [generate]
+    try:
+        runs.append(baseline(options, engine, prompts))
+    except ImportError as error:  # it needs another package for most quantised formats
+        print(f"Leaving out transformers: {error}", file=sys.stderr)
+    (our_time, ours), *others = race(runs, options.tokens)
     for text, output in zip(options.prompts, ours, strict=True):
         answer = tokenizer.decode(output).partition(tokenizer.eos_token or "\0")[0]
         print(f"\n> {text}\n{answer}")
-    same = sum(a == b for a, b in zip(ours, theirs, strict=True))
     total = len(prompts) * options.tokens
+    if not others:
+        print(f"\n{total / our_time:.1f} tokens/s, prefill included")
+        return 0
+    their_time, theirs = others[0]
+    same = sum(a == b for a, b in zip(ours, theirs, strict=True))
     print(
         f"\n{same} of {len(prompts)} answers have exactly transformers' greedy tokens.\n"
         f"Tokens/s for {len(prompts)} x {options.tokens} new tokens, prefill included, in "

@@ -60,6 +60,8 @@ class Adapter:
         return matrices["A"], matrices["B"], alpha / divisor
 
     def check_all_taken(self) -> None:
+        if any(".experts." in module for module in self.modules):
+            raise self.error("it targets experts, which is not supported")
         if self.modules:
             raise self.error(f"it targets {min(self.modules)}, which the model lacks")
 

@@ -1,14 +1,18 @@
-"""Reads a Llama or Qwen checkpoint in Hugging Face's format."""
+"""Reads a checkpoint in Hugging Face's format."""
 
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import load_file
 from torch import Tensor
+
+from .config import Config
+
+# Rotary's frequencies follow from the config, and the cache is not fp8, so it needs no scales.
+UNUSED = (".inv_freq", ".k_scale", ".v_scale", ".kv_scale")
 
 
 def locate(source: str | Path, *names: str) -> Path:
@@ -25,41 +29,6 @@ def locate(source: str | Path, *names: str) -> Path:
             if file.is_file():
                 return file
     raise FileNotFoundError(f"cannot find {' or '.join(names)} in {source}{cause}")
-
-
-class Config:
-    """What the engine needs of config.json, as transformers 4 or 5 writes it."""
-
-    def __init__(self, given: dict[str, Any]) -> None:
-        given = {key: value for key, value in given.items() if value is not None}
-        self.family = given.get("model_type")
-        if self.family not in ("llama", "qwen2", "qwen3"):
-            raise ValueError(f"model_type must be llama, qwen2 or qwen3, got {self.family!r}")
-        if "quantization_config" in given:
-            raise ValueError("quantised checkpoints are not supported: see quantization_config")
-        if given.get("hidden_act", "silu") != "silu":
-            raise ValueError(f"hidden_act must be silu, got {given['hidden_act']!r}")
-
-        self.vocabulary: int = given["vocab_size"]
-        self.hidden: int = given["hidden_size"]
-        self.intermediate: int = given["intermediate_size"]
-        self.layers: int = given["num_hidden_layers"]
-        self.heads: int = given["num_attention_heads"]
-        self.kv_heads: int = given.get("num_key_value_heads", self.heads)
-        self.head_size: int = given.get("head_dim", self.hidden // self.heads)
-        self.eps: float = given.get("rms_norm_eps", 1e-6)
-        self.tied: bool = given.get("tie_word_embeddings", False)
-        self.dtype = getattr(torch, given.get("dtype", given.get("torch_dtype", "float32")))
-
-        self.max_length: int = given["max_position_embeddings"]
-        self.rope = {key: given.get(key) for key in ("rope_theta", "max_position_embeddings")}
-        self.rope |= given.get("rope_scaling") or given.get("rope_parameters") or {}
-
-        window = given.get("sliding_window") if given.get("use_sliding_window") else None
-        sliding = [layer >= given.get("max_window_layers", 28) for layer in range(self.layers)]
-        if "layer_types" in given:
-            sliding = [kind == "sliding_attention" for kind in given["layer_types"]]
-        self.windows: list[int | None] = [window if slides else None for slides in sliding]
 
 
 class Checkpoint:
@@ -81,15 +50,25 @@ class Checkpoint:
         for file in files:
             self.tensors |= load_file(file)  # mapped, and read as each tensor is taken
 
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
     def take(self, name: str, *shape: int) -> Tensor:
+        """An unquantised tensor, in the model's dtype."""
+        tensor = self.take_raw(name, *shape)
+        if not tensor.is_floating_point() or tensor.element_size() == 1:
+            raise ValueError(f"{name} is {tensor.dtype}, in a format that is not supported")
+        return tensor.to(self.dtype)
+
+    def take_raw(self, name: str, *shape: int) -> Tensor:
+        """A tensor in its own dtype. Its shape is checked if one is given."""
         if name not in self.tensors:
             raise ValueError(f"the checkpoint lacks {name}")
         tensor = self.tensors.pop(name)
-        if tensor.shape != shape:
+        if shape and tensor.shape != shape:
             raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
-        return tensor.to(self.device, self.dtype)
+        return tensor.to(self.device)
 
     def check_all_taken(self) -> None:
-        # Older checkpoints store rotary's frequencies, which follow from the config.
-        if left := sorted(name for name in self.tensors if not name.endswith(".inv_freq")):
+        if left := sorted(name for name in self.tensors if not name.endswith(UNUSED)):
             raise ValueError(f"the checkpoint holds {left[0]}, which the model has no use for")

@@ -1,42 +1,50 @@
-"""Linear layers. No other module knows how their weights are stored or multiplied."""
+"""Linear layers, with their adapters."""
 
-import os
+from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
 
 import llm_kernels as K
 
 from .adapter import Adapter
 from .batch import Batch
 from .checkpoint import Checkpoint
-
-BATCH_INVARIANT = os.environ.get("LLM_KERNELS_BATCH_INVARIANT") == "1"
-BLOCK_ROWS = 64
+from .weights import Stored, Weight, read_bias, read_weight
 
 
-def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """torch chooses a kernel, and with it the order of the sums, by the number of rows. So under
-    batch invariance it always gets the same number."""
-    if not BATCH_INVARIANT:
-        return linear(x, weight, bias)
-    blocks = (pad(rows, (0, 0, 0, BLOCK_ROWS - len(rows))) for rows in x.split(BLOCK_ROWS))
-    return torch.cat([linear(block, weight, bias) for block in blocks])[: len(x)]
+class Product(NamedTuple):
+    weight: Weight
+    bias: Tensor | None = None
+    input_scale: Tensor | None = None
+
+    def __call__(
+        self, x: Tensor, activation: Literal["silu"] | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        weight, bias, scale = self
+        return K.linear(x, weight, bias, input_scale=scale, activation=activation, out=out)
+
+
+def read_products(checkpoint: Checkpoint, hidden: int, widths: dict[str, int]) -> list[Product]:
+    """Neighbours are joined, unless they differ in format, act-order or input scale."""
+    runs: list[Stored] = []
+    for name, width in widths.items():
+        stored = read_weight(checkpoint, name, width, hidden)
+        runs.append(runs.pop().join(stored) if runs and runs[-1].can_join(stored) else stored)
+    bias = read_bias(checkpoint, widths)
+    biases = [None] * len(runs) if bias is None else bias.split([run.rows for run in runs])
+    return [Product(run.pack(), b, run.input_scale) for run, b in zip(runs, biases, strict=True)]
 
 
 class Linear:
-    """The checkpoint's modules that share an input, such as q, k and v, as one product."""
+    """The checkpoint's modules that share an input, such as q, k and v. Most are one product."""
 
     def __init__(
         self, checkpoint: Checkpoint, adapters: list[Adapter], hidden: int, widths: dict[str, int]
     ) -> None:
-        modules, take = widths.items(), checkpoint.take
-        self.weight = torch.cat([take(f"{name}.weight", width, hidden) for name, width in modules])
-        self.bias = None
-        if any(f"{name}.bias" in checkpoint.tensors for name in widths):
-            self.bias = torch.cat([take(f"{name}.bias", width) for name, width in modules])
+        self.products = read_products(checkpoint, hidden, widths)
+        self.widths = [product.weight.shape[0] for product in self.products]
 
+        modules = widths.items()
         entries = [[each.take(name, hidden, width) for name, width in modules] for each in adapters]
         self.lora = None
         if any(map(any, entries)):
@@ -44,18 +52,25 @@ class Linear:
             self.lora = K.stack_lora(entries, hidden, sizes, dtype=dtype, device=device)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        out = multiply(x, self.weight, self.bias)
+        if len(self.products) == 1:
+            out = self.products[0](x)
+        else:
+            out = x.new_empty(len(x), sum(self.widths))
+            for product, columns in zip(self.products, out.split(self.widths, 1), strict=True):
+                product(x, out=columns)
         if self.lora and batch.adapters is not None:
             K.add_lora(out, x, *self.lora, batch.adapters, seq_lens=batch.query_lens)
         return out
 
+    def gated(self, x: Tensor, batch: Batch) -> Tensor:
+        """`silu(gate) * up`. The product applies it, unless an adapter must add to them first."""
+        if len(self.products) > 1 or (self.lora and batch.adapters is not None):
+            return K.silu_and_mul(self(x, batch))
+        return self.products[0](x, "silu")
 
-class Head:
+
+def read_head(checkpoint: Checkpoint, embedding: Tensor) -> Product:
     """The output layer, which may share the embedding's weight."""
-
-    def __init__(self, checkpoint: Checkpoint, embedding: Tensor) -> None:
-        tied = checkpoint.config.tied and "lm_head.weight" not in checkpoint.tensors
-        self.weight = embedding if tied else checkpoint.take("lm_head.weight", *embedding.shape)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return multiply(x, self.weight)
+    if checkpoint.config.tied and not any(key.startswith("lm_head.") for key in checkpoint.tensors):
+        return Product(embedding)
+    return read_products(checkpoint, embedding.shape[1], {"lm_head": len(embedding)})[0]

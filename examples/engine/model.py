@@ -1,4 +1,4 @@
-"""The decoder of Llama, Qwen2 and Qwen3, over a paged cache."""
+"""The decoder, over a paged cache."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,8 @@ import llm_kernels as K
 from .adapter import Adapter
 from .batch import Batch
 from .checkpoint import Checkpoint
-from .linear import Head, Linear
+from .experts import Experts
+from .linear import Linear, read_head
 from .scheduler import PAGE_SIZE
 
 
@@ -22,10 +23,12 @@ class Attention:
         self.qkv = Linear(checkpoint, adapters, config.hidden, widths)
         self.output = Linear(checkpoint, adapters, q, {f"{name}.o_proj": config.hidden})
         self.window = window
-        self.q_norm = self.k_norm = None
-        if config.family == "qwen3":
+        self.q_norm = self.k_norm = self.sinks = None
+        if config.family in ("qwen3", "qwen3_moe"):
             self.q_norm = checkpoint.take(f"{name}.q_norm.weight", config.head_size)
             self.k_norm = checkpoint.take(f"{name}.k_norm.weight", config.head_size)
+        if config.family == "gpt_oss":
+            self.sinks = checkpoint.take_raw(f"{name}.sinks", config.heads).float()
 
     def __call__(self, x: Tensor, batch: Batch, rotary: Tensor, cache: Tensor) -> Tensor:
         config, (keys, values) = self.config, cache
@@ -37,7 +40,7 @@ class Attention:
         )  # fmt: skip
         attended = K.paged_attention(
             q, keys, values, batch.block_table, batch.seq_lens, batch.query_starts,
-            max_query_len=batch.max_query_len, window=self.window,
+            max_query_len=batch.max_query_len, window=self.window, sinks=self.sinks,
         )  # fmt: skip
         return self.output(attended.flatten(1), batch)
 
@@ -50,7 +53,7 @@ class Mlp:
         self.down = Linear(checkpoint, adapters, width, {f"{name}.down_proj": hidden})
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down(K.silu_and_mul(self.gate_up(x, batch)), batch)
+        return self.down(self.gate_up.gated(x, batch), batch)
 
 
 class Layer:
@@ -59,7 +62,8 @@ class Layer:
         self.attention_norm = checkpoint.take(f"{name}.input_layernorm.weight", config.hidden)
         self.attention = Attention(checkpoint, adapters, f"{name}.self_attn", config.windows[index])
         self.mlp_norm = checkpoint.take(f"{name}.post_attention_layernorm.weight", config.hidden)
-        self.mlp = Mlp(checkpoint, adapters, f"{name}.mlp")
+        kind = Experts if index in config.sparse_layers else Mlp
+        self.mlp: Experts | Mlp = kind(checkpoint, adapters, f"{name}.mlp")
 
 
 class Model:
@@ -71,7 +75,7 @@ class Model:
         self.embedding = take("model.embed_tokens.weight", config.vocabulary, config.hidden)
         self.layers = [Layer(checkpoint, adapters, index) for index in range(config.layers)]
         self.norm = take("model.norm.weight", config.hidden)
-        self.head = Head(checkpoint, self.embedding)
+        self.head = read_head(checkpoint, self.embedding)
         checkpoint.check_all_taken()
         for adapter in adapters:
             adapter.check_all_taken()

@@ -281,8 +281,8 @@ def test_an_adapter_for_another_model(saved, tmp_path, sizes, cause):
 @pytest.mark.parametrize(
     ("changes", "error"),
     [
-        ({"model_type": "gemma"}, "model_type must be llama, qwen2 or qwen3, got 'gemma'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised checkpoints"),
+        ({"model_type": "gemma"}, "model_type must be one of .*, got 'gemma'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method='hqq' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act must be silu"),
         ({"vocab_size": None}, "lacks 'vocab_size'"),
         ({"vocab_size": 51}, r"embed_tokens.weight must have shape \[51, 64\], got \[50, 64\]"),
@@ -341,7 +341,7 @@ def test_the_command_gives_transformers_greedy_tokens_on_a_real_model(monkeypatc
 
 @pytest.mark.large
 def test_with_batch_invariance_logits_have_the_same_bits_among_63_others(device, tmp_path):
-    """The model is wide enough for torch's linear to choose its kernel by the number of rows."""
+    """The model is wide enough for a product to choose its kernel by the number of rows."""
     sizes = dict(hidden_size=512, intermediate_size=1408, head_dim=64, vocab_size=1000)
     model = tiny.base_model("cpu", "Qwen3", max_position_embeddings=128, **sizes)
     model.save_pretrained(tmp_path / "model")
