@@ -18,18 +18,20 @@ from llm_kernels.compat import flashinfer, sglang, vllm
 CUSTOM_OPS = """rotary_embedding rms_norm fused_add_rms_norm rms_norm_dynamic_per_token_quant
 rms_norm_per_block_quant silu_and_mul_per_block_quant awq_dequantize scaled_fp8_quant moe_sum
 moe_align_block_size topk_softmax topk_sigmoid grouped_topk reshape_and_cache_flash
-merge_attn_states"""
+merge_attn_states cutlass_scaled_mm awq_gemm"""
 BGMV = "bgmv_shrink bgmv_expand bgmv_expand_slice"
 GATED = "silu_and_mul gelu_and_mul gelu_tanh_and_mul"
 NORMS = "rmsnorm fused_add_rmsnorm gemma_rmsnorm gemma_fused_add_rmsnorm"
 GROUPS = " ".join(f"sgl_per_token_group_quant_{kind}" for kind in ("8bit", "fp8", "int8"))
 QUANT, OPS = "vllm/model_executor/layers/quantization", "sglang/kernels/ops"
+MOE = "vllm/model_executor/layers/fused_moe"
 SOURCES = {
     "vllm/_custom_ops.py": CUSTOM_OPS,
     "vllm/lora/ops/torch_ops/lora_ops.py": f"{BGMV} {BGMV.replace('bgmv', 'sgmv')}",
     "vllm/lora/ops/xpu_ops/lora_ops.py": BGMV,
     "vllm/lora/ops/triton_ops/lora_shrink_op.py": "_lora_shrink",
     "vllm/lora/ops/triton_ops/lora_expand_op.py": "_lora_expand",
+    f"{MOE}/fused_moe.py": "fused_experts",
     f"{QUANT}/awq_triton.py": "awq_dequantize_triton",
     f"{QUANT}/utils/fp8_utils.py": "per_token_group_quant_fp8",
     "sgl_kernel/elementwise.py": f"{NORMS} {GATED} rotary_embedding",
@@ -89,12 +91,26 @@ def signatures(path, name, walk=ast.walk):
             yield from signatures(path, node.value.id, walk)
 
 
+def members(path, name):
+    (found,) = (node for node in tree_of(path).body if getattr(node, "name", None) == name)
+    return found.body
+
+
+def default_of(node):
+    """A member of vLLM's MoEActivation counts as its value."""
+    if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "MoEActivation":
+        body = members(f"{MOE}/activation.py", "MoEActivation")
+        values = {m.targets[0].id: m.value for m in body if isinstance(m, ast.Assign)}
+        node = values[node.attr]
+    return ast.literal_eval(node) if node else Parameter.empty
+
+
 def signature_of(args):
     assert not (args.posonlyargs or args.vararg or args.kwarg)
     defaults = [None] * (len(args.args) - len(args.defaults)) + args.defaults
     return Signature(
         [
-            Parameter(arg.arg, kind, default=ast.literal_eval(value) if value else Parameter.empty)
+            Parameter(arg.arg, kind, default=default_of(value))
             for kind, names, values in (
                 (Parameter.POSITIONAL_OR_KEYWORD, args.args, defaults),
                 (Parameter.KEYWORD_ONLY, args.kwonlyargs, args.kw_defaults),
@@ -153,6 +169,12 @@ def test_flashinfer_exports():
     theirs = {node.asname for node in nodes if isinstance(node, ast.alias)}
     ours = {name for module in FLASHINFER.values() for name in module.__all__}
     assert ours & theirs == set(flashinfer.__all__) - {"activation", "norm", "rope", "sampling"}
+
+
+def test_fused_experts_reads_only_what_a_quant_config_has():
+    read = set(re.findall(r"\bconfig\.(\w+)", inspect.getsource(vllm.fused_experts)))
+    body = members(f"{MOE}/config.py", "FusedMoEQuantConfig")
+    assert read and read <= {node.name for node in body if isinstance(node, ast.FunctionDef)}
 
 
 def test_schemas():

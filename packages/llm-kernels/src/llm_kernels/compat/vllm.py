@@ -1,4 +1,4 @@
-"""Stands in for `vllm._custom_ops`, from vLLM 0.6.6 on, and for vLLM's LoRA ops.
+"""Stands in for `vllm._custom_ops`, from vLLM 0.6.6 on, its LoRA ops and `fused_experts`.
 
 >>> from llm_kernels.compat import vllm as ops
 >>> output = torch.empty(1, 2)
@@ -38,6 +38,7 @@ from ._vllm_layer import (
     rms_norm,
     silu_and_mul,
 )
+from ._vllm_linear import awq_gemm, cutlass_scaled_mm, fused_experts
 from ._vllm_lora import (
     bgmv_expand,
     bgmv_expand_slice,
@@ -52,11 +53,14 @@ from ._vllm_lora import (
 __all__ = [
     "awq_dequantize",
     "awq_dequantize_triton",
+    "awq_gemm",
     "bgmv_expand",
     "bgmv_expand_slice",
     "bgmv_shrink",
+    "cutlass_scaled_mm",
     "fused_add_rms_norm",
     "fused_add_rms_norm_static_fp8_quant",
+    "fused_experts",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "grouped_topk",
