@@ -44,6 +44,14 @@ bool uses_avx2() {
   return chosen;
 }
 
+bool has_bf16_products() {
+#ifdef __x86_64__
+  return uses_avx2() && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 // The library exports no symbol, so the Python package asks through an op.
 STABLE_TORCH_LIBRARY(kernels_cpu, m) {
   m.def("isa() -> str");

@@ -24,6 +24,9 @@ void run(const Args& args, Context& context);
 
 bool uses_avx2();
 
+// Whether torch can multiply bf16 matrices with instructions made for that. Without AVX2, never.
+bool has_bf16_products();
+
 template <class Args>
 static void dispatch(const Args& args, Context& context) {
 #ifdef __x86_64__

@@ -24,6 +24,11 @@ static T* row_of(const Rows& rows, const Outer& outer, int64_t row) {
          above % outer.middle * rows.middle_stride + row % outer.inner * rows.inner_stride;
 }
 
+// Its elements have `size` bytes.
+static inline Matrix scratch_matrix(int64_t rows, int64_t columns, int64_t size, Context& context) {
+  return {context.scratch(rows * columns * size), columns};
+}
+
 static inline int64_t read_index(const void* data, int64_t offset, bool wide) {
   return wide ? static_cast<const int64_t*>(data)[offset]
               : static_cast<const int32_t*>(data)[offset];

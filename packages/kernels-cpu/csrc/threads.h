@@ -15,6 +15,18 @@ constexpr int64_t kCacheLine = 64;
 
 int64_t thread_count();
 
+// Multiply-adds that pay for a thread: about 6 us on a Zen 4 core.
+constexpr int64_t kWorkPerThread = 1 << 18;
+
+// Reading a weight costs about as much as using it for this many tokens.
+constexpr int64_t kWeightCost = 3;
+
+// For `tokens` in all, where each of `batches` reads `weights` of its own.
+static inline int64_t threads_for_product(int64_t tokens, int64_t batches, int64_t weights) {
+  const int64_t work = (tokens + kWeightCost * batches) * weights;
+  return min(max(work / kWorkPerThread, 1), thread_count());
+}
+
 void run_on_pool(int64_t count, int64_t grain, void (*body)(int64_t, int64_t, void*), void* state);
 
 // Calls body(i) for each i in [0, count), where one call handles about `cost` elements.

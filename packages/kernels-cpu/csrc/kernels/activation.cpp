@@ -1,8 +1,9 @@
 // Threads take tiles of the output. Each activation is x times a share from 0 to 1.
-#include "launch/activation.h"
+#include "kernels/activation.h"
 
 #include "dispatch.h"
 #include "kernels/fp8.h"
+#include "launch/activation.h"
 #include "simd/functions.h"
 #include "threads.h"
 
@@ -46,7 +47,39 @@ void gate(const GatedArgs& args, const Tile& tile) {
   }
 }
 
+// gpt-oss's form. Each clamp keeps a NaN.
+void clamped_gate(const GatedArgs& args, const Tile& tile) {
+  with_type(args.type, [&](auto element) {
+    using T = decltype(element);
+    const F32 limit = splat(kOaiLimit);
+    for (int64_t row = tile.first_row; row < tile.end_row; ++row) {
+      const T* gate = row_of<T>(args.input, args.outer, row) + tile.first_column;
+      T* out = row_of<T>(args.out, args.outer, row) + tile.first_column;
+      for_lanes(tile.columns, [&](int64_t i, auto count) {
+        const F32 g = min(limit, load(gate + i, count));
+        const F32 u = max(-limit, min(limit, load(gate + args.width + i, count)));
+        store(out + i, g * sigmoid(kOaiAlpha * g) * (u + 1.0f), count);
+      });
+    }
+  });
+}
+
 }  // namespace
+
+void apply_gate(Gate kind, const Matrix& out, const Matrix& input, int64_t rows, int64_t width,
+                Float type) {
+  const Activation activation = kind == Gate::gelu        ? Activation::gelu
+                                : kind == Gate::gelu_tanh ? Activation::gelu_tanh
+                                                          : Activation::silu;
+  const GatedArgs args = {{out.data, out.stride, 0, 0},
+                          {input.data, input.stride, 0, 0},
+                          {rows, 1, 1},
+                          width,
+                          type,
+                          activation};
+  const auto body = kind == Gate::swigluoai ? clamped_gate : gate;
+  parallel_tiles(rows, width, kCost, [&](const Tile& tile) { body(args, tile); });
+}
 
 template <>
 void run(const GatedArgs& args, Context&) {

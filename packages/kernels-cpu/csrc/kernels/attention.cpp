@@ -4,6 +4,7 @@
 #include "attention_plan.h"
 #include "dispatch.h"
 #include "heads.h"
+#include "simd/fp8_decoder.h"
 #include "simd/functions.h"
 #include "threads.h"
 
@@ -47,12 +48,8 @@ struct Places {
 
 template <class Count>
 F32 decode(const uint8_t* from, Count count, Fp8 format) {
-  // A code's bits fit into those of an fp16 number.
-  const U16 code = __builtin_convertvector(load_bits<U8>(from, count), U16);
-  const U16 half = (code & 0x7f) << 7 | (code & 0x80) << 8;
-  const bool fnuz = format == Fp8::e4m3fnuz;
-  const U16 is_nan = fnuz ? U16(code == 0x80) : U16((code & 0x7f) == 0x7f);
-  return from_f16(half | (is_nan & 0x7e00)) * (fnuz ? 0x1p7f : 0x1p8f);
+  const Fp8Decoder decoder(format);
+  return decoder.load_one(from, count) * decoder.factor;
 }
 
 // The sizes of a call's buffers, in vectors.

@@ -183,14 +183,15 @@ void run(const Fp8PerTokenArgs& args, Context&) {
 }
 
 void quantise_groups(const Fp8PerGroupArgs& args, const Tile& tile) {
-  const int64_t size = args.group_size;
   for (int64_t row = tile.first_row; row < tile.end_row; ++row) {
     for (int64_t group = tile.first_column; group < tile.first_column + tile.columns; ++group) {
-      const float amax = amax_of(args, {row, row + 1, group * size, size});
+      const int64_t first = group * args.group_size;
+      const int64_t size = min(args.group_size, args.columns - first);
+      const float amax = amax_of(args, {row, row + 1, first, size});
       const float exact = (amax > args.eps ? amax : args.eps) / format_of(args).max;
       const float scale = args.power_of_two ? next_power_of_two(exact) : exact;
       args.scales[row * args.scale_row_stride + group * args.scale_column_stride] = scale;
-      quantise_over(args, row, group * size, size, scale);
+      quantise_over(args, row, first, size, scale);
     }
   }
 }

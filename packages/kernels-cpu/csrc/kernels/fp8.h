@@ -11,7 +11,7 @@ void quantise_over(const Fp8Tensors& args, int64_t row, int64_t column, int64_t 
 
 void quantise_token(const Fp8PerTokenArgs& args, int64_t row);
 
-// The tile's columns count groups.
+// The tile's columns count groups. A row's last group may be partial.
 void quantise_groups(const Fp8PerGroupArgs& args, const Tile& tile);
 
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA

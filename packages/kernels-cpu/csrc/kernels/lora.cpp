@@ -1,25 +1,15 @@
 // A task is one batch of an adapter's tokens times one block of a slice's columns. Tasks differ in
 // size, so threads draw them from a shared counter.
+#include "kernels/lora.h"
+
 #include "dispatch.h"
-#include "kernels/product.h"
 #include "threads.h"
 
 namespace llm_kernels::cpu::LLM_KERNELS_ISA {
 namespace {
 
-// Multiply-adds that pay for a thread: about 6 us on a Zen 4 core.
-constexpr int64_t kWorkPerThread = 1 << 18;
-
-// Reading a weight costs about as much as using it for this many tokens.
-constexpr int64_t kWeightCost = 3;
-
 // Smaller batches would spend too much of their time on packing weights.
 constexpr int64_t kMinRows = 8 * kTileRows;
-
-LoraBatches make_batches(const LoraRows& rows, Context& context) {
-  const int64_t share = round_up(ceil_div(rows.tokens, thread_count()), kTileRows);
-  return batch_by_adapter(rows, min(max(share, kMinRows), kMaxRows), context);
-}
 
 bool has_adapter(const LoraBatch& batch) { return batch.tokens->adapter != kNoAdapter; }
 
@@ -28,6 +18,13 @@ int64_t block_width(const Product& product, int64_t batches, int64_t threads) {
   const int64_t blocks =
       max(ceil_div(product.columns, max_columns(product)), ceil_div(threads, batches));
   return max(round_up(ceil_div(product.columns, blocks), kPanel), kPanel);
+}
+
+}  // namespace
+
+LoraBatches make_batches(const LoraRows& rows, Context& context) {
+  const int64_t share = round_up(ceil_div(rows.tokens, thread_count()), kTileRows);
+  return batch_by_adapter(rows, min(max(share, kMinRows), kMaxRows), context);
 }
 
 void multiply_all(const Product* products, int count, const LoraBatches& all, Context& context) {
@@ -41,8 +38,7 @@ void multiply_all(const Product* products, int count, const LoraBatches& all, Co
   }
   if (batches == 0) return;
   for (int i = 0; i < count; ++i) weights += products[i].columns * products[i].depth;
-  const int64_t work = (tokens + kWeightCost * batches) * weights;
-  int64_t threads = min(max(work / kWorkPerThread, 1), thread_count());
+  int64_t threads = threads_for_product(tokens, batches, weights);
 
   int64_t widths[kMaxSlices], first_block[kMaxSlices + 1] = {};
   for (int i = 0; i < count; ++i) {
@@ -68,6 +64,8 @@ void multiply_all(const Product* products, int count, const LoraBatches& all, Co
     }
   });
 }
+
+namespace {
 
 Product product_of(const ShrinkArgs& args, const LoraSlice& slice) {
   return {slice.full,       slice.low_rank,     slice.weights, slice.adapter_stride,

@@ -8,6 +8,9 @@ namespace {
 struct Block : Product {
   const LoraToken* tokens;
   int64_t rows, first_column, width;
+  int64_t first_weight;  // the offset of first_column's weights
+
+  int64_t input_row(int64_t row) const { return tokens[row].row / slots; }
 };
 
 // The weights of kLanes columns. Past the block's end the last column repeats, and is never stored.
@@ -16,9 +19,7 @@ struct WeightRows {
   const T* rows[kLanes];
 
   WeightRows(const Block& block, int64_t column) {
-    const T* first = static_cast<const T*>(block.weights) +
-                     block.tokens->adapter * block.adapter_stride +
-                     block.first_column * block.row_stride;
+    const T* first = static_cast<const T*>(block.weights) + block.first_weight;
     for (int j = 0; j < kLanes; ++j) {
       rows[j] = first + min(column + j, block.width - 1) * block.row_stride;
     }
@@ -41,10 +42,14 @@ void write_row(const Block& block, int64_t row, const float* sums) {
 template <class Input, class Weight>
 void multiply_directly(const Block& block) {
   float sums[kMinPackedTokens - 1][kMaxColumns];
+  const Input* inputs[kMinPackedTokens - 1];
+  for (int64_t row = 0; row < block.rows; ++row) {
+    inputs[row] = row_of<Input>(block.input, block.input_row(row));
+  }
   for (int64_t column = 0; column < block.width; column += kLanes) {
     const WeightRows<Weight> weights(block, column);
     for (int64_t row = 0; row < block.rows; ++row) {
-      const Input* input = row_of<Input>(block.input, block.tokens[row].row);
+      const Input* input = inputs[row];
       F32 dots[kLanes] = {};
       for_lanes(block.depth, [&](int64_t i, auto count) __attribute__((always_inline)) {
         const F32 x = load(input + i, count);
@@ -88,12 +93,12 @@ struct Lookahead {
   }
 };
 
-Lookahead look_at(const Block& block, const Matrix& matrix, Float type, int64_t first_row,
-                  int64_t column, int64_t size) {
+Lookahead look_at(const Block& block, const Matrix& matrix, Float type, int64_t slots,
+                  int64_t first_row, int64_t column, int64_t size) {
   Lookahead ahead = {};
   with_type(type, [&](auto element) {
     for (int i = 0; i < kTileRows; ++i) {
-      const int64_t row = block.tokens[min(first_row + i, block.rows - 1)].row;
+      const int64_t row = block.tokens[min(first_row + i, block.rows - 1)].row / slots;
       ahead.rows[i] = reinterpret_cast<char*>(row_of<decltype(element)>(matrix, row) + column);
     }
     ahead.bytes = size * sizeof(element);
@@ -147,13 +152,13 @@ void multiply_packed(const Block& block, Workspace& work) {
     for (int64_t row = 0; row < block.rows; row += kTileRows) {
       const int64_t rows = min(kTileRows, block.rows - row);
       for (int64_t i = 0; i < rows; ++i) {
-        widen(work.inputs + i * kMaxDepth, block.input, block.input_type, block.tokens[row + i].row,
+        widen(work.inputs + i * kMaxDepth, block.input, block.input_type, block.input_row(row + i),
               first, depth);
       }
       Lookahead ahead =
           block.depth > block.columns
-              ? look_at(block, block.input, block.input_type, row + rows, first, depth)
-              : look_at(block, block.out, block.out_type, row, block.first_column, block.width);
+              ? look_at(block, block.input, block.input_type, block.slots, row + rows, first, depth)
+              : look_at(block, block.out, block.out_type, 1, row, block.first_column, block.width);
       float* sums = work.sums + (deep ? row * width : 0);
       kTileKernels[rows - 1](work, depth, width, first > 0, sums, ahead);
       if (first + depth < block.depth) continue;
@@ -167,7 +172,11 @@ void multiply_packed(const Block& block, Workspace& work) {
 
 void multiply(const Product& product, const LoraBatch& batch, int64_t first_column, int64_t columns,
               Workspace* workspace) {
-  const Block block = {product, batch.tokens, batch.size, first_column, columns};
+  const int64_t adapter = batch.tokens->adapter / product.experts;
+  const int64_t expert = batch.tokens->adapter % product.experts;
+  const int64_t first_weight = adapter * product.adapter_stride + expert * product.expert_stride +
+                               first_column * product.row_stride;
+  const Block block = {product, batch.tokens, batch.size, first_column, columns, first_weight};
   if (is_packed(batch)) return multiply_packed(block, *workspace);
   with_type(block.weight_type, [&](auto element) {
     using T = decltype(element);

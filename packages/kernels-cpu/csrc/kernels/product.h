@@ -30,6 +30,9 @@ struct Product {
   Float input_type, weight_type, out_type;  // input_type is weight_type or f32
   float scale;
   bool accumulate;
+
+  // For experts: a token's `adapter` is adapter * experts + expert, and its input is row / slots.
+  int64_t experts = 1, expert_stride = 0, slots = 1;
 };
 
 // One thread's memory for batches that is_packed().

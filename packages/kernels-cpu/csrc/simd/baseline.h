@@ -16,13 +16,21 @@ using I32 = int32_t __attribute__((vector_size(16)));
 using U32 = uint32_t __attribute__((vector_size(16)));
 using U16 = uint16_t __attribute__((vector_size(8)));
 using U8 = uint8_t __attribute__((vector_size(4)));
+using U16x2 = uint16_t __attribute__((vector_size(16)));
 
 inline F32 min(F32 a, F32 b) { return a < b ? a : b; }
 inline F32 max(F32 a, F32 b) { return a > b ? a : b; }
 
 inline U32 extend(U16 v) { return __builtin_convertvector(v, U32); }
+inline U32 extend(U8 v) { return extend(__builtin_convertvector(v, U16)); }
 inline U16 to_u16(U32 v) { return __builtin_convertvector(v, U16); }
 inline U8 to_u8(U32 v) { return __builtin_convertvector(to_u16(v), U8); }
+
+inline U16x2 load_signed_bytes(const void* from) {
+  int8_t __attribute__((vector_size(8))) bytes;
+  __builtin_memcpy(&bytes, from, sizeof(bytes));
+  return __builtin_convertvector(bytes, U16x2);
+}
 
 #ifdef __aarch64__
 
@@ -57,6 +65,13 @@ inline U16 to_f16(F32 v) {
 
 #endif
 
+inline void from_f16(U16x2 v, F32* to) {
+  U16 halves[2];
+  __builtin_memcpy(halves, &v, sizeof(v));
+  to[0] = from_f16(halves[0]);
+  to[1] = from_f16(halves[1]);
+}
+
 template <int... kFrom>
 F32 shuffle(F32 a, F32 b) {
 #ifdef __clang__
@@ -81,6 +96,18 @@ inline F32 sum_each(const F32 (&v)[kLanes]) {
   F32 columns[kLanes] = {v[0], v[1], v[2], v[3]};
   transpose(columns);
   return (columns[0] + columns[1]) + (columns[2] + columns[3]);
+}
+
+inline void from_e2m1(const void* run, F32 (&to)[8]) {
+  U16 halves[2];
+  __builtin_memcpy(halves, run, sizeof(halves));
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; ++i) {
+    const U32 code = extend(halves[i % 2]) >> i / 2 * 4;
+    // Read as normal numbers, the subnormal codes would be 0.5 and 0.75 instead of 0 and 0.5.
+    const F32 normal = F32(((code & 7) << 22) + 0x3f000000);
+    to[i] = F32(U32(min(normal, normal + normal - 1.0f)) | code >> 3 << 31);
+  }
 }
 
 }  // namespace llm_kernels::cpu::baseline

@@ -2,10 +2,12 @@
 // namespace of the instruction set being compiled, and LLM_KERNELS_ISA_HEADER as its primitives:
 //
 //   F32, I32, U32, U16, U8   vectors of kLanes, with the compiler's operators; casts keep the bits
+//   U16x2                    a vector of 2 * kLanes, which load_signed_bytes(from) fills
 //   multiply_add(a, b, c)    fused where the processor can; nothing else ever is
 //   min(a, b), max(a, b)     b where either is NaN
 //   extend, to_u16, to_u8    change the width of values that fit
-//   from_f16, to_f16         round to nearest even
+//   from_f16, to_f16         round to nearest even; a U16x2 gives two vectors
+//   from_e2m1(run, vectors)  the values of a run of mxfp4 codes, which launch/linear.h lays out
 //   swap_pairs(v)            exchanges lanes 2i and 2i + 1
 //   transpose(vectors)       of kLanes vectors, in place
 //   sum_each(vectors)        lane i is the sum of vector i

@@ -1,0 +1,41 @@
+// A gate is a pass of its own, which costs far less than the product's thousands of operations for
+// each output.
+#include "dispatch.h"
+#include "kernels/activation.h"
+#include "kernels/layer.h"
+#include "scalar.h"
+
+namespace llm_kernels::cpu::LLM_KERNELS_ISA {
+namespace {
+
+// Tokens from which torch is as fast (Zen 5, 2048 by 4096). Its fp16 product, and its bf16 product
+// without instructions for that, are slower from 2 tokens on.
+constexpr int64_t kMinTorchBf16Tokens = 5, kMinTorchF32Tokens = 128;
+
+bool torch_is_as_fast(const LinearArgs& args) {
+  if (args.weight.format != WeightFormat::plain) return false;
+  if (args.type == Float::f32) return args.tokens >= kMinTorchF32Tokens || !uses_avx2();
+  return args.type == Float::bf16 && args.tokens >= kMinTorchBf16Tokens && has_bf16_products();
+}
+
+void multiply(const LinearArgs& args, Context& context) {
+  if (!context.batch_invariant && torch_is_as_fast(args)) return torch_linear(args, context);
+  int32_t expert = 0;
+  multiply_layer(args, 0, route({&expert, 0, false}, args.tokens, 1, 1, context), context);
+}
+
+}  // namespace
+
+template <>
+void run(const LinearArgs& args, Context& context) {
+  if (args.gate == Gate::none) return multiply(args, context);
+  LinearArgs ungated = args;
+  ungated.out = scratch_matrix(args.tokens, args.weight.rows, size_of(args.type), context);
+  ungated.gate = Gate::none;
+  multiply(ungated, context);
+  apply_gate(args.gate, args.out, ungated.out, args.tokens, args.weight.rows / 2, args.type);
+}
+
+}  // namespace llm_kernels::cpu::LLM_KERNELS_ISA
+
+LLM_KERNELS_LAUNCH(LinearArgs)
