@@ -9,34 +9,55 @@ namespace llm_kernels {
 
 DEVICE uint32_t both_halves(uint32_t low_half) { return __byte_perm(low_half, 0, 0x1010); }
 
-// A code goes into the last bits of a power of two whose step is 1. Taking that power and the zero
-// point off is exact, so only the product with the scale rounds.
+// Gives (code - zero) / kPerStep exactly. A code goes into the last bits of a power of two, which is
+// then taken off with the zero point. The upper nibble of a byte needs no shift in bf16 either: alone it is code * 2^-129, subnormal or not.
 template <class T>
-class Int4Decoder {
+class Int4Steps {
   static constexpr bool kF16 = std::is_same_v<T, F16>;
-  static constexpr uint32_t kLowBase = kF16 ? 0x64006400 : 0x43004300;  // 1024 or 128
-  static constexpr uint32_t kHighBase = 0x54005400;  // 64 in fp16, where bit 4 counts 1
-  static constexpr uint32_t kSigns = 0x80008000;
+  static constexpr uint32_t kLowBase = kF16 ? 0x64006400 : 0x42004200;  // 1024 or 32
+  static constexpr uint32_t kHighBase = 0x54005400, kSigns = 0x80008000;
 
  public:
-  Int4Decoder() = default;
+  static constexpr float kPerStep = kF16 ? 1 : 4;
 
-  // `scale` has the bits of a T in its low half, and `zero` is from 0 to 15.
-  DEVICE Int4Decoder(uint32_t scale, uint32_t zero)
-      : scale_(both_halves(scale)),
-        low_offset_(zero * 0x00010001 + (kLowBase | kSigns)),
-        high_offset_(zero * 0x00100010 + (kHighBase | kSigns)) {}
+  Int4Steps() = default;
+
+  // `zero` is from 0 to 15.
+  DEVICE explicit Int4Steps(uint32_t zero)
+      : low_offset_(zero * 0x00010001 + (kLowBase | kSigns)),
+        high_offset_(kF16 ? zero * 0x00100010 + (kHighBase | kSigns)
+                          : add_pair<T>(low_offset_, kLowBase)) {}
 
   DEVICE uint32_t pair(uint32_t word, int j) const {
-    const uint32_t steps =
-        kF16 && j % 2
-            ? add_pair<T>(and_or(word >> 4 * (j - 1), 0x00F000F0, kHighBase), high_offset_)
-            : add_pair<T>(and_or(word >> 4 * j, 0x000F000F, kLowBase), low_offset_);
-    return multiply_pair<T>(steps, scale_);
+    word >>= j / 2 * 8;
+    if (j % 2 == 0) return add_pair<T>(and_or(word, 0x000F000F, kLowBase), low_offset_);
+    return kF16 ? add_pair<T>(and_or(word, 0x00F000F0, kHighBase), high_offset_)
+                : fma_pair<T>(word & 0x00F000F0, 0x7F007F00, high_offset_);
   }
 
  private:
-  uint32_t scale_, low_offset_, high_offset_;
+  uint32_t low_offset_, high_offset_;
+};
+
+// Only the product with the scale rounds.
+template <class T>
+class Int4Decoder {
+ public:
+  Int4Decoder() = default;
+
+  // `scale` has the bits of a T in its low half.
+  DEVICE Int4Decoder(uint32_t scale, uint32_t zero) : steps_(zero), scale_(both_halves(scale)) {
+    constexpr uint32_t kFours = 0x40804080;
+    if constexpr (Int4Steps<T>::kPerStep == 4) scale_ = multiply_pair<T>(scale_, kFours);
+  }
+
+  DEVICE uint32_t pair(uint32_t word, int j) const {
+    return multiply_pair<T>(steps_.pair(word, j), scale_);
+  }
+
+ private:
+  Int4Steps<T> steps_;
+  uint32_t scale_;
 };
 
 // The bits of a 16-bit scale of the other type, rounded to T.

@@ -2,6 +2,7 @@
 #include "launch/activation.h"
 #include "linear/formats.h"
 #include "linear/gate.h"
+#include "linear/kernels.h"
 #include "linear/staging.h"
 #include "portable/early_launch.h"
 
@@ -93,6 +94,7 @@ void launch(const Product& product, Context& context) {
 }
 
 void launch(const LinearArgs& args, Context& context) {
+  if (try_streamed(args, context)) return;
   if (suits_cublas(args, context)) return launch_cublas(args, context);
   const Matrix bias{const_cast<void*>(args.bias), 0};
   const Product product{args.out, args.input, args.input_scales, args.tokens, args.weight,

@@ -52,11 +52,6 @@ bool on_16_bytes(const Matrix& matrix, int element) {
   return aligned(16, element, matrix.data, matrix.stride);
 }
 
-Matrix scratch_rows(int64_t rows, int64_t columns, int element, Context& context) {
-  const int64_t stride = round_up(columns, 16 / element);
-  return {context.scratch(rows * stride * element), stride};
-}
-
 template <class Element>
 void copy_rows(Matrix to, Matrix from, int64_t rows, int64_t columns, Context& context) {
   const int64_t row_blocks = ceil_div(columns, kCopyThreads * kCopyDepth);

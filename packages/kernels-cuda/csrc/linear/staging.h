@@ -3,6 +3,7 @@
 #pragma once
 
 #include "linear/product.h"
+#include "portable/integers.h"
 
 namespace llm_kernels {
 
@@ -13,6 +14,12 @@ struct AnyProduct : Product {
   bool quantised;        // whether the input is fp8 codes already
   int64_t input_tokens;  // the input's rows, which are `tokens` unless Groups::input_rows is set
 };
+
+// Rows that start on 16 bytes, of elements of `element` bytes.
+inline Matrix scratch_rows(int64_t rows, int64_t columns, int element, Context& context) {
+  const int64_t stride = round_up(columns, 16 / element);
+  return {context.scratch(rows * stride * element), stride};
+}
 
 // Any launch that it adds ahead of the product writes only scratch memory.
 void launch(const AnyProduct& product, Context& context);

@@ -1,7 +1,7 @@
 // Conversions that only CUDA's kernels use.
 #pragma once
 
-#include "device.h"
+#include "portable/fp8_codec.h"
 
 namespace llm_kernels {
 
@@ -22,6 +22,17 @@ DEVICE uint32_t widen_e4m3x2(uint32_t codes) {
       : "r"((spread & 0x80008000) | magnitudes | nans), "r"(k256));
 #endif
   return pair;
+}
+
+// The codes of two values, by the instruction where the code is compiled for a GPU that has it.
+DEVICE uint32_t round_to_e4m3x2(float low, float high) {
+  constexpr bool kNative =
+#if __CUDA_ARCH__ >= 890
+      true;
+#else
+      false;
+#endif
+  return Fp8Codec<float, 4, kNative>{{}, {}, Fp8::e4m3fn}.encode(low, high);
 }
 
 }  // namespace llm_kernels

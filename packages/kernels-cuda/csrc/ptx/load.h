@@ -48,6 +48,16 @@ DEVICE void cp_async_first(void* to, const void* from, int bytes) {
   }
 }
 
+// Starts to copy 4, 8 or 16 bytes if `wanted`. A branch around it would cost several instructions.
+template <int kSize>
+DEVICE void cp_async_if(bool wanted, void* to, const void* from) {
+  const uint32_t address = __cvta_generic_to_shared(to);
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.ca.shared.global [%0], [%1], %2; }" ::"r"(address),
+      "l"(__cvta_generic_to_global(from)), "n"(kSize), "r"(uint32_t{wanted})
+      : "memory");
+}
+
 // Unlike a load, this may precede the wait for the previous kernel.
 DEVICE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));

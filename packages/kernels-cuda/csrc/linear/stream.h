@@ -1,0 +1,262 @@
+// Streams weights through a warp, for a few tokens.
+//
+// A warp takes a tile of 16 rows, 128 bytes of each at a time: a step. It copies steps into stages
+// of its own with cp.async, so it meets no other warp on the way. Loads into registers would not
+// run ahead as far, since a warp that waits for one of them waits for all.
+//
+// Each quad of lanes then multiplies two neighbouring rows, and each lane whole chunks of 16 bytes:
+// the tensor cores do not care which columns make up a product, if the input is read to match.
+#pragma once
+
+#include "linear/decode.h"
+#include "linear/product.h"
+#include "linear/stream_input.h"
+#include "ptx/mma.h"
+
+namespace llm_kernels {
+
+constexpr int kTileRows = 16;
+
+// Whether the weight can be streamed. Its `order`, if any, is the caller's to apply.
+inline bool suits_stream(const Weight& weight, Gate gate, Float type) {
+  const int64_t longest = max(max(weight.scale_group_stride, weight.zero_group_stride),
+                              max(weight.scale_row_stride * weight.rows, weight.row_bytes));
+  return suits_tiles(weight, gate, type) && weight.columns % (weight.is_fp8() ? 16 : 8) == 0 &&
+         longest < 1 << 28;
+}
+
+// Where an int4 group holds a whole piece, its scale goes on the fp32 sums and not on each weight.
+// Scales of another type take the general way, which rounds them.
+constexpr bool has_long_groups(const Weight& weight, Float type) {
+  return weight.group_shift >= 7 && weight.scales_type == type;
+}
+
+template <class Format, int kTokens, bool kLongGroups = false>
+class WeightStream {
+  using T = typename Format::Operand;
+  using Codes = Pack<F16, 8>;
+  static constexpr int N = kTokens / 8;
+  static constexpr int kScaleBytes = Format::kFp8 ? 4 : Format::kInt4 ? 2 : 1;
+
+  // Sets of scales in a step, each for both halves of the tile.
+  static constexpr int kSets = Format::kBits > 4 ? 1 : kLongGroups ? kPieces : 8;
+  static constexpr int kHalfBytes = Format::kFp8 ? 4 : 8 * kScaleBytes;
+
+ public:
+  using Input = StreamInput<Format, kTokens>;
+
+  // [n][i] is of token 8 * n + 2 * fragment_part() + i % 2, and row 2 * fragment_row() + i / 2. They
+  // have yet to be multiplied by kFactor, and by an fp8 row's scale.
+  using Sums = float[N][4];
+  static constexpr float kFactor = kLongGroups ? Int4Steps<T>::kPerStep : 1;
+
+  struct alignas(128) Stage {
+    Codes codes[kTileRows][8];
+    uint8_t scales[kSets * 2][kHalfBytes];
+    uint8_t zeros[kSets * 2][4];
+  };
+
+  // Where a lane copies from.
+  struct Tile {
+    const char *codes[2], *scales, *zeros;
+  };
+
+  // A lane's share of a stage.
+  struct Step {
+    Codes codes[kPieces][2];
+    uint32_t scales[kPieces], zeros[kPieces];
+  };
+
+  constexpr WeightStream(const Weight& weight, int expert)
+      : codes_(static_cast<const char*>(weight.codes) + expert * weight.expert_bytes),
+        row_bytes_(uint32_t(weight.row_bytes)),
+        last_(int(ceil_div(weight.columns * Format::kBits, 128) - 1)),
+        steps_(last_ / 8 + 1),
+        run_shift_(Format::kInt4 ? weight.group_shift - 5 : Format::kFp8 ? 3 : 0),
+        scales_(static_cast<const char*>(weight.scales) +
+                expert * weight.scale_expert_stride * kScaleBytes),
+        zeros_(weight.zeros ? weight.zeros + expert * weight.zero_expert_stride : nullptr),
+        scale_group_bytes_(uint32_t(weight.scale_group_stride * kScaleBytes)),
+        other_bytes_(uint32_t(4 * (Format::kFp8 ? weight.scale_row_stride : weight.zero_group_stride))),
+        blocks_(weight.format == WeightFormat::fp8_blocks),
+        converts_(weight.scales_type != kFloatOf<T>) {}
+
+  constexpr int steps() const { return steps_; }
+  constexpr bool has_blocks() const { return Format::kFp8 && blocks_; }
+
+  // Eight rows from each of these, which are multiples of 8.
+  DEVICE Tile tile(uint32_t first, uint32_t second) const {
+    const char* own = codes_ + (unsigned(lane()) / 8 * row_bytes_ + lane() % 8 * 16);
+    const uint32_t half = lane() % 2 ? second : first;
+    return {{own + uint64_t{first} * row_bytes_, own + uint64_t{second} * row_bytes_},
+            scales_ + (Format::kFp8 ? half / kFp8Block * other_bytes_ : half * kScaleBytes),
+            reinterpret_cast<const char*>(zeros_) + half / 2};
+  }
+
+  // Starts the copies of a step, and leaves their commit to the caller. Past a row's end, codes are
+  // zero and scales repeat.
+  DEVICE void copy(Stage& to, const Tile& tile, int step) const {
+    const bool present = step * 8 + lane() % 8 <= last_;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = i * 4 + lane() / 8;
+      cp_async_in_line(&to.codes[row][lane() % 8 ^ swizzle(lane() / 8)],
+                       tile.codes[i / 2] + (step * kStepBytes + i % 2 * 4 * row_bytes_), present);
+    }
+    if constexpr (!Format::kPlain) {
+      const uint64_t group = own_group(step);
+      cp_async_if<kHalfBytes>(copies_scales(), &to.scales[0][0] + lane() * kHalfBytes,
+                              tile.scales + group * scale_group_bytes_);
+      if constexpr (Format::kInt4) {
+        cp_async_if<4>(copies_scales() && has_zeros(), &to.zeros[0][0] + lane() * 4,
+                       tile.zeros + group * other_bytes_);
+      }
+    }
+  }
+
+  // Brings the same into L2. Unlike a copy, this may precede the wait for the previous kernel.
+  DEVICE void prefetch(const Tile& tile, int step, int mode = 0) const {
+    if (step * 8 + lane() % 8 <= last_) {
+      const char* half = lane() % 2 ? tile.codes[1] : tile.codes[0];
+      const char* at = half + (step * kStepBytes + lane() / 2 % 2 * 4 * row_bytes_);
+      prefetch_l2(at);
+      if (mode) prefetch_l2((const char*)(uintptr_t(at) ^ 32));
+    }
+    if (!copies_scales()) return;
+    const uint64_t group = own_group(step);
+    prefetch_l2(tile.scales + group * scale_group_bytes_);
+    if (has_zeros()) prefetch_l2(tile.zeros + group * other_bytes_);
+  }
+
+  // Once each lane has waited for its copies. The stage is then free for another step.
+  DEVICE Step take(const Stage& stage) const {
+    const int quad = fragment_row();
+    Step step;
+    device::sync_warp();
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const int chunk = piece * 4 + fragment_part();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        step.codes[piece][i] = stage.codes[2 * quad + i][chunk ^ swizzle(2 * quad)];
+      }
+      if constexpr (Format::kBits == 4) {
+        using Pair = std::conditional_t<Format::kInt4, uint32_t, uint16_t>;
+        const int set = kLongGroups ? piece : chunk;
+        step.scales[piece] = reinterpret_cast<const Pair*>(stage.scales)[set * 8 + quad];
+        step.zeros[piece] = has_zeros() ? (&stage.zeros[0][0])[set * 8 + quad] : kDefaultZeros;
+      }
+    }
+    if constexpr (Format::kFp8) {
+      step.scales[0] =
+          blocks_ ? reinterpret_cast<const uint32_t*>(stage.scales)[quad / 4] : device::bits_of(1);
+    }
+    device::sync_warp();
+    return step;
+  }
+
+  // `input_step` counts from the start of what `input` holds.
+  DEVICE void multiply(Sums& sums, const Step& loaded, const Input& input, int input_step) const {
+    const Codes* vectors[N];
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      vectors[n] = input.lane_vectors(n * 8 + fragment_row()) + input_step * Input::kStepVectors;
+    }
+    Sums unscaled[kPieces] = {};
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      // Multiplies by the piece's vector i. weights(row, w) is the pair for that vector's word w.
+      const auto times_vector = [&](Sums& into, int i, auto weights) {
+        const uint32_t low[] = {weights(0, 0), weights(1, 0), weights(0, 1), weights(1, 1)};
+        const uint32_t high[] = {weights(0, 2), weights(1, 2), weights(0, 3), weights(1, 3)};
+#pragma unroll
+        for (int n = 0; n < N; ++n) {
+          const Codes vector = vectors[n][(piece * Input::kLaneVectors + i) * 4];
+          multiply_add<T>(into[n], low, vector.words[0], vector.words[1]);
+          multiply_add<T>(into[n], high, vector.words[2], vector.words[3]);
+        }
+      };
+      const auto& codes = loaded.codes[piece];
+      if constexpr (Format::kPlain) {
+        times_vector(sums, 0, [&](int row, int w) { return codes[row].words[w]; });
+      } else if constexpr (Format::kFp8) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          times_vector(unscaled[0], i, [&](int row, int w) {
+            return widen_e4m3x2(codes[row].words[2 * i + w / 2] >> w % 2 * 16);
+          });
+        }
+      } else {
+        const uint32_t scales = own_scales(loaded.scales[piece]), zeros = loaded.zeros[piece];
+        const decltype(decoder_of(0, 0, 0)) decoders[] = {decoder_of(scales, zeros, 0),
+                                                          decoder_of(scales, zeros, 1)};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          times_vector(kLongGroups ? unscaled[piece] : sums, i,
+                       [&](int row, int w) { return decoders[row].pair(codes[row].words[w], i); });
+        }
+        if constexpr (kLongGroups) {
+          add_scaled(sums, unscaled[piece], [&](int, int i) { return Pack<T, 2>{{scales}}[i / 2]; });
+        }
+      }
+    }
+    if constexpr (Format::kFp8) {
+      const float* tokens = input.scales(input_step) + 2 * fragment_part();
+      add_scaled(sums, unscaled[0], [&](int n, int i) {
+        return device::float_of(loaded.scales[0]) * tokens[n * 8 + i % 2];
+      });
+    }
+  }
+
+ private:
+  // Neighbouring quads read opposite halves of the banks.
+  static DEVICE int swizzle(int row) { return (row & 2) * 2; }
+
+  DEVICE bool has_zeros() const { return Format::kInt4 && zeros_; }
+
+  // A lane for each set and half.
+  DEVICE bool copies_scales() const {
+    return (Format::kBits == 4 || has_blocks()) && lane() < kSets * 2;
+  }
+
+  DEVICE uint32_t own_group(int step) const {
+    return min(step * 8 + lane() / 2 * (8 / kSets), last_) >> run_shift_;
+  }
+
+  DEVICE uint32_t own_scales(uint32_t pair) const {
+    if (!Format::kInt4 || kLongGroups || !converts_) return pair;
+    using Other = std::conditional_t<std::is_same_v<T, F16>, Bf16, F16>;
+    return Pack<T, 2>::of([&](int i) { return Pack<Other, 2>{{pair}}[i]; }).words[0];
+  }
+
+  static DEVICE auto decoder_of(uint32_t scales, uint32_t zeros, int row) {
+    if constexpr (Format::kMxfp4) {
+      return Mxfp4Decoder<T>(scales >> 8 * row & 255);
+    } else if constexpr (kLongGroups) {
+      return Int4Steps<T>(zeros >> 4 * row & 15);
+    } else {
+      return Int4Decoder<T>(scales >> 16 * row, zeros >> 4 * row & 15);
+    }
+  }
+
+  template <class Scale>
+  static DEVICE void add_scaled(Sums& sums, const Sums& unscaled, Scale scale) {
+#pragma unroll
+    for (int i = 0; i < N * 4; ++i) {
+      float& sum = sums[i / 4][i % 4];
+      sum = device::fma(unscaled[i / 4][i % 4], scale(i / 4, i % 4), sum);
+    }
+  }
+
+  const char* codes_;
+  uint32_t row_bytes_;
+  int last_, steps_;  // the last chunk of a row, and its steps
+  int run_shift_;     // from a chunk to its group
+  const char* scales_;
+  const uint32_t* zeros_;
+  uint32_t scale_group_bytes_;
+  uint32_t other_bytes_;  // from a group's zero points to the next's, or from a block's to those below
+  bool blocks_, converts_;
+};
+
+}  // namespace llm_kernels
