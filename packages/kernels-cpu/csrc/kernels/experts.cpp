@@ -26,8 +26,9 @@ Indices for_slots(const ExpertsArgs& args, Context& context, Value value) {
 Indices list_experts(const ExpertsArgs& args, Context& context) {
   return for_slots(args, context, [&](int64_t token, int64_t slot) {
     int64_t id = index_at(args.topk_ids, token, slot);
-    if (args.expert_map.data)
+    if (args.expert_map.data) {
       id = in_range(id, args.mapped) ? index_at(args.expert_map, id) : kNone;
+    }
     return in_range(id, args.down.experts) ? id : kNone;
   });
 }
@@ -53,48 +54,41 @@ class Adapters {
   void add(const AdapterPair& pair, const LinearArgs& layer, int64_t slots, int64_t column,
            int64_t width) const {
     if (batches_.count == 0 || pair.rank == 0) return;
-    const Float type = args_.type;
-    const int64_t experts = args_.down.experts;
     const Matrix low_rank =
         scratch_matrix(args_.tokens * args_.k, pair.rank, sizeof(float), context_);
-    const Matrix out = {static_cast<char*>(layer.out.data) + column * size_of(type),
-                        layer.out.stride};
-    const AdapterStack &a = pair.a, &b = pair.b;
-    const Product shrink = {layer.input,
-                            low_rank,
-                            a.data,
-                            a.adapter_stride,
-                            a.row_stride,
-                            pair.rank,
-                            layer.weight.columns,
-                            type,
-                            type,
-                            Float::f32,
-                            args_.lora.scale,
-                            false,
-                            experts,
-                            a.expert_stride,
-                            slots};
-    const Product expand = {low_rank,
-                            out,
-                            b.data,
-                            b.adapter_stride,
-                            b.row_stride,
-                            width,
-                            pair.rank,
-                            Float::f32,
-                            type,
-                            type,
-                            1.0f,
-                            true,
-                            experts,
-                            b.expert_stride,
-                            1};
+
+    Product shrink = product_of(pair.a, pair.rank, layer.weight.columns);
+    shrink.input = layer.input;
+    shrink.slots = slots;
+    shrink.out = low_rank;
+    shrink.out_type = Float::f32;
+    shrink.scale = args_.lora.scale;
+
+    Product expand = product_of(pair.b, width, pair.rank);
+    expand.input = low_rank;
+    expand.input_type = Float::f32;
+    expand.out = {row_of<char>(layer.out, 0) + column * size_of(layer.type), layer.out.stride};
+    expand.accumulate = true;
+
     multiply_all(&shrink, 1, batches_, context_);
     multiply_all(&expand, 1, batches_, context_);
   }
 
  private:
+  Product product_of(const AdapterStack& stack, int64_t columns, int64_t depth) const {
+    Product product = {};
+    product.weights = stack.data;
+    product.adapter_stride = stack.adapter_stride;
+    product.expert_stride = stack.expert_stride;
+    product.row_stride = stack.row_stride;
+    product.experts = args_.down.experts;
+    product.columns = columns;
+    product.depth = depth;
+    product.input_type = product.weight_type = product.out_type = args_.type;
+    product.scale = 1;
+    return product;
+  }
+
   const ExpertsArgs& args_;
   Context& context_;
   LoraBatches batches_ = {};
@@ -138,25 +132,26 @@ Matrix run_slots(const ExpertsArgs& args, const Indices& experts, Context& conte
 
 template <>
 void run(const ExpertsArgs& args, Context& context) {
-  const int64_t hidden = args.down.rows;
   const Indices experts = list_experts(args, context);
-  const void* results = args.k > 0 ? run_slots(args, experts, context).data : nullptr;
-  const MoeSumArgs sum = {args.out,
-                          results,
-                          args.k * hidden,
-                          hidden,
-                          1,
-                          args.tokens,
-                          args.k,
-                          hidden,
-                          args.type,
-                          1.0f,
-                          {experts.data, args.k, 1, experts.wide},
-                          {},
-                          0};
-  launch(WeightedSumArgs{sum, args.topk_weights, args.weights_token_stride,
-                         args.weights_slot_stride, args.weights_type},
-         context);
+  WeightedSumArgs sum = {{},
+                         args.topk_weights,
+                         args.weights_token_stride,
+                         args.weights_slot_stride,
+                         args.weights_type};
+  sum.out = args.out;
+  sum.tokens = args.tokens;
+  sum.k = args.k;
+  sum.hidden = args.down.rows;
+  sum.type = args.type;
+  sum.scale = 1;
+  if (args.k > 0) {
+    sum.input = run_slots(args, experts, context).data;
+    sum.token_stride = args.k * sum.hidden;
+    sum.slot_stride = sum.hidden;
+    sum.column_stride = 1;
+    sum.topk_ids = {experts.data, args.k, 1, experts.wide};
+  }
+  launch(sum, context);
 }
 
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA

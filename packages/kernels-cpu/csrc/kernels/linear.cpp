@@ -8,18 +8,17 @@
 namespace llm_kernels::cpu::LLM_KERNELS_ISA {
 namespace {
 
-// Tokens from which torch is as fast (Zen 5, 2048 by 4096). Its fp16 product, and its bf16 product
-// without instructions for that, are slower from 2 tokens on.
-constexpr int64_t kMinTorchBf16Tokens = 5, kMinTorchF32Tokens = 128;
+// Tokens from which torch's bf16 product is faster, given instructions for it. Without them, and in
+// fp16 and fp32, it is slower from 2 tokens on (Zen 5, 2048 by 4096).
+constexpr int64_t kMinTorchTokens = 5;
 
-bool torch_is_as_fast(const LinearArgs& args) {
-  if (args.weight.format != WeightFormat::plain) return false;
-  if (args.type == Float::f32) return args.tokens >= kMinTorchF32Tokens || !uses_avx2();
-  return args.type == Float::bf16 && args.tokens >= kMinTorchBf16Tokens && has_bf16_products();
+bool torch_is_faster(const LinearArgs& args) {
+  return args.weight.format == WeightFormat::plain && args.type == Float::bf16 &&
+         args.tokens >= kMinTorchTokens && has_bf16_products();
 }
 
 void multiply(const LinearArgs& args, Context& context) {
-  if (!context.batch_invariant && torch_is_as_fast(args)) return torch_linear(args, context);
+  if (!context.batch_invariant && torch_is_faster(args)) return torch_linear(args, context);
   int32_t expert = 0;
   multiply_layer(args, 0, route({&expert, 0, false}, args.tokens, 1, 1, context), context);
 }
