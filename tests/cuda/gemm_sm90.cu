@@ -65,10 +65,10 @@ struct Gemm : Kernel {
 #pragma unroll 1
     for (int k = 0; k < k_tiles * kK; k += kK, at.advance()) {
       Stage& stage = ring.acquire(at);
-      tma_load(stage.a, a, place.in_batch(k, place.row), ring.full[at.stage]);
+      tma_load(&stage.a, a, place.in_batch(k, place.row), ring.full[at.stage]);
       for (int i = 0; i < kBTiles; ++i) {
         const int n = place.column + i * kBRows;
-        tma_load(stage.b[i], b, kMnMajor ? Coordinates{{n, k}} : Coordinates{{k, n}},
+        tma_load(&stage.b[i], b, kMnMajor ? Coordinates{{n, k}} : Coordinates{{k, n}},
                  ring.full[at.stage]);
       }
     }

@@ -7,7 +7,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "ptx/mbarrier.h"
 #include "runtime.h"
 #include "stream_end.h"
 #include "vendor/host.h"
@@ -72,11 +71,7 @@ void Entry::launch(const void* argument, const Shape& shape, const Context& cont
   expect_at_most(INT32_MAX, shape.blocks);
   const uint64_t bit = uint64_t{1} << context.device;
   const size_t shared_bytes = (shape.shared_bytes + 1) / 2 * 2 + !context.early_launch;
-  if ((shared_bytes > kDefaultSharedBytes || shape.cluster > kMaxCluster) && !(unlocked_ & bit)) {
-    if (gpu.has_clusters()) {
-      check(cudaFuncSetAttribute(function_, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-            "grant large clusters");
-    }
+  if (shared_bytes > kDefaultSharedBytes && !(unlocked_ & bit)) {
     check(cudaFuncSetAttribute(function_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(gpu.shared_bytes)),
           "grant shared memory");

@@ -41,7 +41,7 @@ class Entry {
 
  private:
   const void* function_;
-  std::atomic<uint64_t> unlocked_{0};  // a bit per device on which its default limits are lifted
+  std::atomic<uint64_t> unlocked_{0};  // a bit per device on which it may have all shared memory
 };
 
 }  // namespace llm_kernels::device

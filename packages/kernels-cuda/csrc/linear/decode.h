@@ -9,8 +9,9 @@ namespace llm_kernels {
 
 DEVICE uint32_t both_halves(uint32_t low_half) { return __byte_perm(low_half, 0, 0x1010); }
 
-// Gives (code - zero) / kPerStep exactly. A code goes into the last bits of a power of two, which is
-// then taken off with the zero point. The upper nibble of a byte needs no shift in bf16 either: alone it is code * 2^-129, subnormal or not.
+// Gives (code - zero) / kPerStep exactly. A code goes into the last bits of a power of two, which
+// is then taken off with the zero point. The upper nibble of a byte needs no shift in bf16 either:
+// alone it is code * 2^-129, subnormal or not.
 template <class T>
 class Int4Steps {
   static constexpr bool kF16 = std::is_same_v<T, F16>;

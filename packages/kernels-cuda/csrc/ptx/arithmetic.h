@@ -17,6 +17,13 @@ DEVICE void multiply_wide(uint32_t a, uint32_t b, uint32_t& low, uint32_t& high)
       : "r"(a), "r"(b));
 }
 
+// `count` times `bytes` past `first`. Left to itself, the compiler would keep each product that a
+// loop does not change in two more registers.
+DEVICE const void* step_wide(const void* first, uint32_t count, uint32_t bytes) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(count), "r"(bytes));
+  return first;
+}
+
 // (a & mask) | b
 DEVICE uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) {
   asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(a) : "r"(mask), "r"(b));

@@ -12,7 +12,6 @@
 namespace llm_kernels {
 
 constexpr int kMaxCluster = 8;  // blocks; every GPU with clusters takes this many
-constexpr int kMaxSm90Cluster = 16;
 
 DEVICE uint32_t shared_address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
@@ -22,7 +21,14 @@ DEVICE void sync_cluster() {
   LLM_KERNELS_ON_SM90("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" :: : "memory");
 }
 
-// The same, and it shows each block's shared memory to the others.
+// Its two halves, for warps that have other work in between.
+DEVICE void arrive_in_cluster() {
+  LLM_KERNELS_ON_SM90("barrier.cluster.arrive.relaxed.aligned;" :: : "memory");
+}
+
+DEVICE void await_cluster() { LLM_KERNELS_ON_SM90("barrier.cluster.wait.aligned;" :: : "memory"); }
+
+// sync_cluster(), and it shows each block's shared memory to the others.
 DEVICE void share_with_cluster() {
   device::sync_warp();
   LLM_KERNELS_ON_SM90(

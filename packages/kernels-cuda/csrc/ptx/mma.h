@@ -28,11 +28,20 @@ DEVICE void load_matrices(uint32_t (&words)[4], const void* row) {
 }
 
 // stmatrix, the reverse of that. From sm_90 on.
+template <bool kTransposed = false>
 DEVICE void store_matrices(void* row, const uint32_t (&words)[4]) {
   const uint32_t address = __cvta_generic_to_shared(row);
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
+#define LLM_KERNELS_STMATRIX(modifier)                                    \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier                   \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),      \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) \
+               : "memory")
+  if constexpr (kTransposed) {
+    LLM_KERNELS_STMATRIX(".trans");
+  } else {
+    LLM_KERNELS_STMATRIX("");
+  }
+#undef LLM_KERNELS_STMATRIX
 }
 
 // sums[16 x 8] += left[16 x 16] * right[16 x 8]. A lane's sums are columns 2 * fragment_part() and

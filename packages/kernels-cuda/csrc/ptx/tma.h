@@ -12,12 +12,25 @@ struct Coordinates {
   int32_t of[5];
 };
 
-// Operand 0 is the map, 1 to 5 the coordinates, 6 the tile and 7 the mbarrier.
-#define LLM_KERNELS_TMA_RANK(rank, list, head, middle, tail, tile, mbarrier)                   \
+// True in one lane of a warp. The compiler then knows that a copy's operands are uniform.
+DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+template <int kRank>
+DEVICE void prefetch_map(const TensorMap<kRank>& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map.map) : "memory");
+}
+
+// Operand 0 is the map, 1 to 5 the coordinates, 6 the tile, 7 the mbarrier and 8 a mask of blocks.
+#define LLM_KERNELS_TMA_RANK(rank, list, head, middle, tail, tile, mbarrier, mask)             \
   if constexpr (kRank == rank)                                                                 \
   asm volatile(head ".tensor." #rank "d." middle " [%0, {" list "}]" tail ";" ::"l"(&map.map), \
                "r"(at.of[0]), "r"(at.of[1]), "r"(at.of[2]), "r"(at.of[3]), "r"(at.of[4]),      \
-               "r"(tile), "r"(mbarrier)                                                        \
+               "r"(tile), "r"(mbarrier), "h"(uint16_t(mask))                                   \
                : "memory")
 #define LLM_KERNELS_TMA(...)                              \
   LLM_KERNELS_TMA_RANK(2, "%1, %2", __VA_ARGS__);         \
@@ -26,23 +39,31 @@ struct Coordinates {
   LLM_KERNELS_TMA_RANK(5, "%1, %2, %3, %4, %5", __VA_ARGS__)
 
 // `full` counts the whole box's bytes, those outside the tensor too.
-template <class T, int kRows, int kRank>
-DEVICE void tma_load(SwizzledTile<T, kRows>& to, const TensorMap<kRank>& map, Coordinates at,
-                     Mbarrier& full) {
+template <int kRank>
+DEVICE void tma_load(void* to, const TensorMap<kRank>& map, Coordinates at, Mbarrier& full) {
   LLM_KERNELS_TMA("cp.async.bulk", "shared::cluster.global.mbarrier::complete_tx::bytes [%6],",
-                  ", [%7]", shared_address(&to), shared_address(&full));
+                  ", [%7]", shared_address(to), shared_address(&full), 0);
+}
+
+// The same into each block of the cluster whose bit is set in `blocks`.
+template <int kRank>
+DEVICE void tma_multicast(void* to, const TensorMap<kRank>& map, Coordinates at, Mbarrier& full,
+                          uint32_t blocks) {
+  LLM_KERNELS_TMA("cp.async.bulk",
+                  "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6],",
+                  ", [%7], %8", shared_address(to), shared_address(&full), blocks);
 }
 
 template <int kRank>
 DEVICE void tma_prefetch_l2(const TensorMap<kRank>& map, Coordinates at) {
-  LLM_KERNELS_TMA("cp.async.bulk.prefetch", "L2.global", "", 0, 0);
+  LLM_KERNELS_TMA("cp.async.bulk.prefetch", "L2.global", "", 0, 0, 0);
 }
 
 template <class T, int kRows, int kRank>
 DEVICE void tma_store(const SwizzledTile<T, kRows>& from, const TensorMap<kRank>& map,
                       Coordinates at) {
   LLM_KERNELS_TMA("cp.async.bulk", "global.shared::cta.bulk_group", ", [%6]", shared_address(&from),
-                  0);
+                  0, 0);
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 

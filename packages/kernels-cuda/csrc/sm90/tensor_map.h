@@ -9,6 +9,10 @@
 
 #include "sm90/tile.h"
 
+#ifndef KNOB
+#define KNOB(name, value) (value)
+#endif
+
 namespace llm_kernels {
 
 // The library does not link libcuda, so it asks the runtime for the driver's function.
@@ -36,27 +40,33 @@ struct TensorMap {
   static_assert(2 <= kRank && kRank <= 5);
   CUtensorMap map;
 
+  TensorMap() = default;
+
   // `outer` runs from the rows outwards. The address and the strides must be multiples of 16 bytes.
+  // A box's rows may also have 64 or 32 bytes, which swizzled_offset() describes.
   template <class T>
   TensorMap(const T* data, int64_t columns, const TensorDimension (&outer)[kRank - 1],
-            const Context& context) {
+            const Context& context, int row_bytes = kSwizzleBytes) {
     static_assert(sizeof(T) == 1 || sizeof(T) == 2 || sizeof(T) == 4);
     constexpr auto kType = sizeof(T) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                            : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                             : CU_TENSOR_MAP_DATA_TYPE_UINT32;
     cuuint64_t sizes[kRank] = {cuuint64_t(columns)}, strides[kRank - 1];
-    cuuint32_t box[kRank] = {kSwizzleBytes / sizeof(T)}, steps[] = {1, 1, 1, 1, 1};
+    cuuint32_t box[kRank] = {cuuint32_t(row_bytes / sizeof(T))}, steps[] = {1, 1, 1, 1, 1};
     for (int i = 0; i < kRank - 1; ++i) {
       sizes[i + 1] = outer[i].size;
       strides[i] = outer[i].stride * sizeof(T);
       box[i + 1] = outer[i].box;
     }
+    const auto swizzle = row_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+                         : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                           : CU_TENSOR_MAP_SWIZZLE_128B;
     cudaSetDevice(context.device);  // a new thread has no driver context until then
     static const auto encode = find_tensor_map_encoder();
     const CUresult status =
         encode(&map, kType, kRank, const_cast<T*>(data), sizes, strides, box, steps,
-               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+               CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CUtensorMapL2promotion(KNOB(promo, 3)),
+               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS) {
       throw std::runtime_error("llm-kernels: CUDA could not encode a tensor map: error " +
                                std::to_string(status));

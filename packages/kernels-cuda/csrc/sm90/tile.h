@@ -21,4 +21,11 @@ struct alignas(8 * kSwizzleBytes) SwizzledTile {
   }
 };
 
+// Where a byte of such a tile lies, for rows of 128, 64 or 32 bytes.
+template <int kRowBytes>
+DEVICE int swizzled_offset(int row, int byte) {
+  const int offset = row * kRowBytes + byte;
+  return offset ^ (offset >> 3 & (kRowBytes - 16));
+}
+
 }  // namespace llm_kernels
