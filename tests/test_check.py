@@ -74,6 +74,8 @@ def sort_ties_backwards(x, **options):
 
 
 NORMS = " ".join(name for name in ALL_OPS if "norm" in name)
+LINEAR = "linear fp8_linear int4_linear mxfp4_linear"
+EXPERTS = "moe_experts fp8_experts int4_experts mxfp4_experts"
 AMAX = "fp8_quant_per_tensor fp8_quant_per_token per_group_fp8_quant silu_and_mul_fp8_quant"
 # Ops, a function in their reference, and what a wrong kernel might compute in its place.
 FORMULAS = [
@@ -95,6 +97,12 @@ FORMULAS = [
     ("merge_attention", Tensor.softmax, lambda x, dim: (x * 1.05).softmax(dim)),
     ("write_kv_cache norm_rotary_cache", Tensor.__and__, lambda low, high: high),
     ("moe_sum moe_weighted_sum", Tensor.unbind, lambda x, dim: x.unbind(dim)[:-1]),
+    (f"{LINEAR} {EXPERTS}", silu, lambda x, inplace: gelu(x)),
+    (LINEAR, torch.addmm, lambda bias, x, y: bias + x[:, 1:] @ y[1:]),
+    (EXPERTS, torch.baddbmm, lambda bias, x, y: bias + x[..., 1:] @ y[:, 1:]),
+    ("int4_linear mxfp4_linear int4_experts mxfp4_experts", torch.stack,
+     lambda pair, dim: torch.stack(pair[::-1], dim)),
+    ("fp8_linear fp8_experts", Tensor.__floordiv__, lambda x, size: x // (2 * size)),
     ("bgmv_shrink sgmv_shrink bgmv_expand sgmv_expand add_lora", Tensor.matmul,
      lambda x, y: x[:, 1:] @ y[1:]),
 ]  # fmt: skip

@@ -227,6 +227,76 @@ _TABLE = {
         ({"indices": t(int64, 6)}, "indices must have shape [3], got shape [6]"),
         ({"seq_lens": t(int32, 3, 1)}, "seq_lens must have shape [segments], got shape [3, 1]"),
     ],
+    "linear fp8_linear int4_linear mxfp4_linear": [
+        *(({"activation": code}, f"activation must be from 0 to 4, got {code}")
+          for code in (-1, 5, 2**32)),
+        ({"activation": 4}, "out must have shape [6, 80], got shape [6, 40]"),
+        ({"bias": t(float16, 40)}, "bias must have shape [80], got shape [40]"),
+        ({"bias": t(float32, 80)}, "bias must have the dtype of out (float16), got float32"),
+    ],
+    "linear": [
+        ({"weight": t(float16, 79, 96)},
+         "weight must have an even number of rows with an activation, got 79"),
+        ({"weight": t(float16, 80, 64)}, "weight must have shape [rows, 96], got shape [80, 64]"),
+        ({"weight": t(float16, 2**31, 96, strides=(0, 1))},
+         f"weight must have from 0 to {INT32_MAX} rows, got shape [{2**31}, 96]"),
+    ],
+    "fp8_linear": [
+        ({"input_scale": None}, "input must come with input_scale if it is fp8, got None"),
+        ({"input": t(torch.float8_e4m3fnuz, 6, 96)},
+         "input must have the fp8 format of weight (float8_e4m3fn), got float8_e4m3fnuz"),
+        ({"input": t(bfloat16, 6, 96)}, "out must have the dtype of input (bfloat16), got float16"),
+        ({"input": t(float16, 6, 96), "scales": t(float32, 1, 1)},
+         "input_scale must be None for a weight with blocks, unless input is fp8, got a tensor"),
+        *(({"input_scale": t(float32, *shape)},
+           f"input_scale must have one element, or shape [6] or [6, 1], got shape {shape}")
+          for shape in ([5], [6, 2], [1, 6], [6, 1, 1])),
+        ({"input": t(FP8, 6, 136), "weight": t(FP8, 80, 136), "scales": t(float32, 1, 2),
+          "input_scale": t(float32, 6, 3)},
+         "input_scale must have one element, or shape [6], [6, 1] or [6, 2], got shape [6, 3]"),
+        ({"scales": t(float32, 80, 1)}, "scales must have shape [80] or [1, 1], got shape [80, 1]"),
+        ({"weight": t(FP8, 84, 96)},
+         "weight must have multiples of 8 for out and in, got 84 and 96"),
+    ],
+    "int4_linear": [
+        *(({"group_shift": shift}, f"group_shift must be from 5 to 31, got {shift}")
+          for shift in (4, 32, 2**32 + 6)),
+        ({"group_shift": 5}, "scales must have shape [3, 80], got shape [2, 80]"),
+        ({"zeros": t(int32, 2, 80)}, "zeros must have shape [2, 10], got shape [2, 80]"),
+        ({"order": t(int32, 95)}, "order must have shape [96], got shape [95]"),
+    ],
+    "int4_linear mxfp4_linear": [
+        ({"input": t(float16, 6, 104)}, "weight must have shape [rows, 16], got shape [80, 12]"),
+        ({"input": t(float16, 6, 92)},
+         "weight must have multiples of 8 for out and in, got 80 and 92"),
+    ],
+    "moe_experts fp8_experts int4_experts mxfp4_experts": [
+        ({"activation": 4}, "activation must be from 0 to 3, got 4"),
+        ({"topk_ids": t(int32, 6, 3)}, "topk_ids must have shape [6, 2], got shape [6, 3]"),
+        ({"topk_weights": t(float32, 6, 1025)},
+         "topk_weights must have from 0 to 1024 slots, got shape [6, 1025]"),
+        ({"down_bias": t(float16, 8)}, "down_bias must have shape [8, 8], got shape [8]"),
+        ({"lora_indices": None}, "gate_a must come with lora_indices, got lora_indices=None"),
+        ({"up_a": None, "up_b": None}, "gate_b must come with up_a, got up_a=None"),
+        ({"down_b": None}, "down_a must come with down_b, got down_b=None"),
+        ({"up_b": t(float16, 2, 3, 32, 8)},
+         "up_b must have 8 experts, or 1, got shape [2, 3, 32, 8]"),
+        ({"down_a": t(float16, 2, 8, 513, 32)},
+         "down_a must have a rank from 1 to 512, got shape [2, 8, 513, 32]"),
+        ({"lora_scale": math.inf}, "lora_scale must be finite, got inf"),
+    ],
+    "moe_experts": [
+        *(({"gate_up": t(float16, count, 64, 8)},
+           f"gate_up must have from 1 to 1024 experts, got shape [{count}, 64, 8]")
+          for count in (0, 1025)),
+        ({"gate_up": t(float16, 8, 0, 8)},
+         f"gate_up must have from 2 to {INT32_MAX} rows, got shape [8, 0, 8]"),
+        ({"down": t(float16, 8, 32, 8)}, "down must have shape [8, 8, 32], got shape [8, 32, 8]"),
+    ],
+    "fp8_experts": [
+        ({"gate_up": t(FP8, 8, 24, 8)},
+         "gate_up must have multiples of 8 for inner and hidden, got 12 and 8"),
+    ],
     "topk_sigmoid grouped_topk moe_route moe_sum bgmv_shrink sgmv_shrink add_lora": [
         ({"scale": float(scale)}, f"scale must be finite, got {scale}")
         for scale in ("inf", "-inf", "nan", "1e+39")

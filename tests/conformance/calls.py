@@ -99,5 +99,9 @@ class Intercept(TorchDispatchMode):
         assert kind or self.count, "no registered op was called"
 
 
+def use_composite():
+    return Intercept(lambda op, args: op.composite(*op.completed(args)))
+
+
 def use_reference():
     return Intercept(lambda op, args: op.reference(*args))

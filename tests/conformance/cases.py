@@ -4,6 +4,7 @@ import pytest
 import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+HALVES = FLOATS[:2]
 INDEX_TYPES = (torch.int32, torch.int64)
 INF, NAN = float("inf"), float("nan")
 

@@ -10,7 +10,9 @@ from torch import bfloat16, float16, float32
 import llm_kernels as K
 from kernels_common._examples import Data
 
+from .checkpoints import FORMATS, checkpoint
 from .compare import bits
+from .rig import Rig
 
 # On a GPU of 132 SMs, these lie on both sides of each size at which an op changes its kernel.
 TOKENS, PARTS = 2200, (1, 3, 9, 40, 70, 300, 600)
@@ -119,6 +121,39 @@ def expert_cases(data):
     return cases(8, 2) | cases(128, 6)
 
 
+def product_cases(data):
+    """A GPU splits long rows by the number of tokens, and changes its tiles with it. A CPU takes
+    less to show that."""
+    small = data.device.type == "cpu"
+    rig, hidden, inner = Rig(data.device, 0), 288 if small else 2080, 32 if small else 544
+    x, scores = data.normal(TOKENS, hidden), data.normal(TOKENS, 8, dtype=float32)
+    weights, ids = scores.softmax(1).topk(3)
+    indices, bias = data.integers(-1, 2, TOKENS), data.normal(2 * inner)
+    shapes = (2 * inner, hidden), (hidden, inner)
+    lora = {
+        name: (data.normal(2, 8, 16, columns, std=0.05), data.normal(2, 8, rows, 16, std=0.2))
+        for name, (rows, columns) in zip(("gate_up", "down"), shapes, strict=True)
+    }
+
+    def cases(format):
+        dense = checkpoint(rig, format, shapes[0], data.dtype).pack()
+        pair = [checkpoint(rig, format, (8, *shape), data.dtype).pack() for shape in shapes]
+
+        def experts(rows, **options):
+            return [K.moe_experts(x[rows], *pair, weights[rows], ids[rows], **options)]
+
+        return {
+            f"linear {format}": lambda rows: [K.linear(x[rows], dense)],
+            f"gated {format}": lambda rows: [K.linear(x[rows], dense, bias, activation="silu")],
+            f"experts {format}": experts,
+            f"experts and LoRA {format}": lambda rows: experts(
+                rows, lora=K.ExpertLora(indices[rows], **lora)
+            ),
+        }
+
+    return {name: case for format in FORMATS for name, case in cases(format).items()}
+
+
 def by_rows(data, cases):
     """Each case takes row numbers, and returns tensors with a row for each."""
     for name, run in cases(data).items():
@@ -184,7 +219,7 @@ def all_checks(device):
     for dtype in data:
         yield dtype, by_rows(data[dtype], lora_cases)
     # Of the types with kernels of their own for few tokens, fp16 shows the most.
-    for cases in (row_cases, head_cases, expert_cases):
+    for cases in (row_cases, head_cases, expert_cases, product_cases):
         yield float16, by_rows(data[float16], cases)
     yield bfloat16, by_sequences(data[bfloat16], 128, 2100)
     yield bfloat16, by_sequences(data[bfloat16], 128, 700, fp8=True)
@@ -205,6 +240,6 @@ def differing_cases(device):
 @pytest.mark.large
 def test_a_tokens_bits_do_not_depend_on_the_batch(device, pytestconfig):
     if pytestconfig.getoption("backend") not in ("cpu", "cuda"):
-        pytest.skip("attention is a composite here, which makes no such promise")
+        pytest.skip("some ops are composites here, which make no such promise")
     differing = run_fresh(differing_cases, device, LLM_KERNELS_BATCH_INVARIANT="1")
     assert not differing, "\n".join(differing)

@@ -30,6 +30,11 @@ BAD_ENTRIES = [
     ("moe_route", "expert_map", 64),
     ("moe_sum", "topk_ids", 64),
     ("moe_sum", "topk_ids", -2),
+    ("int4_linear", "order", 96),
+    ("moe_experts", "topk_ids", 7),
+    ("moe_experts-bare", "topk_ids", 4),
+    ("moe_experts", "expert_map", 4),
+    ("moe_experts", "lora_indices", 2),
     ("bgmv_shrink", "indices", 3),
     ("bgmv_expand", "indices", -2),
     ("sgmv_shrink", "indices", 2**32),
@@ -65,7 +70,7 @@ def errors_for_bad_entries(device):
 def test_checked_mode_names_the_first_bad_entry_and_writes_nothing(device):
     errors = run_fresh(errors_for_bad_entries, device, LLM_KERNELS_CHECK="1")
     for error, (_, argument, value) in zip(errors, BAD_ENTRIES, strict=True):
-        assert re.fullmatch(rf"\w+: {argument}\[(0, )?3\] must .*, got {value}", error)
+        assert re.fullmatch(rf"\w+: {argument}\[(3|0, 3|1, 1)\] must .*, got {value}", error)
 
 
 def add_up(device):

@@ -11,11 +11,13 @@ import torch
 
 import llm_kernels as K
 
-from . import lora
+from . import checkpoints, experts, lora
 from .bad_calls import INT32_MAX
 from .calls import Call, use_reference
+from .cases import each
 from .compare import assert_agree, assert_same_bits, bits
 from .layouts import DENSE, FINITE_BYTE, view_in
+from .products import assert_accurate, assert_linear
 from .samples import each_sample, sample
 
 pytestmark = [pytest.mark.huge, pytest.mark.large]
@@ -191,3 +193,45 @@ def test_lora(rig, memory, segmented):
     write_rows(out, base)
     K.add_lora(out, x, a.to(rig.device), b.to(rig.device), indices, seq_lens=seq_lens)
     lora.assert_added(read_rows(rig, out), batch, rows, a, b, base)
+
+
+def test_the_last_of_512_experts(rig, memory):
+    """Of 4096 by 1024, as in Liger-Kernel#1296. Only the chosen experts are ever written."""
+    gate_up, down = carve(memory, (BF16, 512, 4096, 1024), (BF16, 512, 1024, 2048))
+    layer = experts.make(rig, "plain", 5, 2, 2, 1024, 2048, BF16)
+    for stack, weight in ((gate_up, layer.gate_up), (down, layer.down)):
+        stack[256], stack[511] = weight.tensors[0]
+    x, weights, ids = (part.to(rig.device) for part in (layer.x, layer.weights, layer.ids))
+    got = K.moe_experts(x, gate_up, down, weights, 256 + 255 * ids)
+    assert_accurate(rig, got.to(rig.home), layer.compute)
+
+
+@pytest.mark.accelerator
+def test_packing_and_multiplying_past_2_to_the_31(rig, memory):
+    """The rows of the codes hold over 2^32 values, and packing needs little beside its result."""
+    api, rows, words = torch.get_device_module(rig.device), 2 * ROWS + 6, COLUMNS // 8
+    (stored,) = carve(memory, (torch.int32, rows, words))
+    last = checkpoints.int4(rig, (8, COLUMNS), BF16, "compressed-tensors", -1, zero_points=False)
+    stored[-8:], scales = last.tensors[0], last.tensors[1].repeat(rows // 8, 1).to(rig.device)
+    api.reset_peak_memory_stats()
+    before = api.memory_allocated()
+    packed = K.pack_gptq(stored, scales, checkpoint_format="compressed-tensors")
+    assert api.max_memory_allocated() - before < packed.nbytes + 2**28
+    for tokens in (2, 150):
+        x = rig.normal(tokens, COLUMNS, dtype=BF16)
+        assert_linear(rig, K.linear(x.to(rig.device), packed)[:, -8:].to(rig.home), x, last)
+
+
+@pytest.mark.accelerator
+@each("format", checkpoints.FORMATS)
+def test_linear(rig, memory, format):
+    """Many tokens, in and then out."""
+    (wide,) = carve(memory, (BF16, ROWS, COLUMNS))
+    weight = checkpoints.checkpoint(rig, format, (32, COLUMNS), BF16)
+    write_rows(wide, x := rig.normal(len(PROBES), COLUMNS, dtype=BF16))
+    assert_linear(rig, read_rows(rig, K.linear(wide, weight.pack(rig.device))), x, weight)
+
+    weight = checkpoints.checkpoint(rig, format, (COLUMNS, 32), BF16)
+    x = rig.normal(ROWS, 32, dtype=BF16)
+    K.linear(x.to(rig.device), weight.pack(rig.device), out=wide)
+    assert_linear(rig, read_rows(rig, wide), x[PROBES], weight)

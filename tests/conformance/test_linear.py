@@ -5,9 +5,11 @@ import torch
 from torch import bfloat16, float16, float32
 
 import llm_kernels as K
+from kernels_common import _weights
 
 from . import checkpoints
-from .cases import FLOATS, INF, NAN, each, each_float, sweep
+from .calls import use_composite
+from .cases import FLOATS, HALVES, INF, NAN, each, each_float, sweep
 from .checkpoints import FORMATS, FP8, checkpoint, fit, moved
 from .compare import FP32_EPS, assert_rounded_once, assert_same_bits, assert_same_values
 from .layouts import AWKWARD
@@ -20,7 +22,6 @@ from .products import (
     quantised,
 )
 
-HALVES = (float16, bfloat16)
 TOKENS = [1, 2, 5, 8, 16, 17, 33, 64, 100, 129, 200, 257, 600]
 each_format = each("format", FORMATS)
 each_fp8 = each("format", ("fp8", "fp8_blocks"))
@@ -350,6 +351,18 @@ def test_outer_dimensions(rig, format):
         for scale in (scales, scales[:, :1], scales[:, 0]):
             got = K.linear(codes.view(2, 3, 256), weight, input_scale=scale.unflatten(0, (2, 3)))
             assert_same_bits(got.view(6, 16), K.linear(codes, weight, input_scale=scale))
+
+
+@each_format
+def test_the_composite(rig, format, monkeypatch):
+    """It takes the weight in bands of rows."""
+    monkeypatch.setattr(_weights, "AT_ONCE", 128 * 160)
+    for dtype, activation in zip(FLOATS, ("gelu", None, "swigluoai"), strict=True):
+        weight, bias = checkpoint(rig, format, (272, 160), dtype), rig.normal(272, dtype=dtype)
+        x = rig.normal(5, 160, dtype=dtype)
+        with use_composite():
+            got = on_device(rig, x, weight, bias, activation=activation)
+        assert_linear(rig, got, x, weight, bias, activation)
 
 
 def test_autocast_changes_nothing(rig):

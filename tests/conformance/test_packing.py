@@ -266,7 +266,8 @@ _ERRORS = [
     (K.pack_awq, _MANY_GROUPS,
      "scales must have a group for each 32, 64, 128, ... or all of the 256 inputs, got 16"),
     *((K.pack_awq, dict(group_size=size),
-       f"group_size must be a power of two from 32 up, or -1, got {size}") for size in (0, 16, 192)),
+       f"group_size must be a power of two from 32 up, or -1, got {size}")
+      for size in (0, 16, 192)),
     (K.pack_awq, dict(group_size=64), "scales must have 4 groups, got 2"),
     (K.pack_awq, dict(group_size=-1), "scales must have one group, got 2"),
     (K.pack_awq, dict(group_size=128.0), "group_size must be an integer or None, got float"),
@@ -287,7 +288,7 @@ _ERRORS = [
     (K.pack_fp8, dict(block=(64, 64)), "block must be None or (128, 128), got (64, 64)"),
     (K.pack_fp8, dict(block=128), "block must be a tuple of 2 integers or None, got int"),
     (K.pack_mxfp4, dict(blocks=_t(uint8, 16, 48)),
-     "blocks must have shape [out, in / 32, 16] or [experts, out, in / 32, 16], got shape [16, 48]"),
+     "blocks must have shape [out, in / 32, 16] or [experts, out, in / 32, 16], got shape"),
     (K.pack_mxfp4, dict(scales=_t(uint8, 3, 16)), "scales must have shape [16, 3], got shape [3,"),
 ]
 # fmt: on

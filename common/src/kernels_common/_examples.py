@@ -53,7 +53,7 @@ class Examples:
             optional tensor, on values at which a wrong formula shows.
         models: Options that give the shapes of a real model, by its name.
         variants: Options that give a small call on another path.
-        max_tokens: Larger batches are not this op's job, and are not timed.
+        max_tokens: Larger batches are not timed: they are not this op's job, or take a CPU long.
     """
 
     build: Callable[..., Arguments]

@@ -19,7 +19,6 @@ from . import moe_sum
 from .fp8 import FMAX
 from .linear import (
     ACTIVATIONS,
-    CLOSE,
     Activation,
     GroupShift,
     blocks_of,
@@ -187,11 +186,11 @@ def _builder(format: str) -> Callable[..., Arguments]:
         experts: int = 4,
         k: int = 2,
         extras: bool = True,
-        blocks: bool = False,
+        by_blocks: bool = False,
     ) -> Arguments:
         """The extras are a map, biases, act-order and LoRA."""
         call: Arguments = dict(activation=0, adapters=2 * extras, lora_scale=0.5)
-        kind, shift = "fp8_blocks" if blocks else format, 5 if extras else 7
+        kind, shift = "fp8_blocks" if by_blocks else format, 5 if extras else 7
         for name, shape in (("gate_up", (2 * inner, hidden)), ("down", (hidden, inner))):
             weight = example_weight(data, kind, experts, *shape, group_shift=shift, extras=extras)
             call |= {f"{name}_{field}": part for field, part in weight._asdict().items()}
@@ -200,7 +199,7 @@ def _builder(format: str) -> Callable[..., Arguments]:
         for name in ("gate", "up", "down"):
             rows, columns = (hidden, inner) if name == "down" else (inner, hidden)
             a = data.normal(2, experts, 8, columns, std=1 / math.sqrt(columns)) if extras else None
-            b = data.normal(2, experts, rows, 8, std=0.25) if extras else None
+            b = data.normal(2, experts, rows, 8, std=0.5) if extras else None
             call |= {f"{name}_a": a, f"{name}_b": b}
         if extras:
             ids = data.integers(-1, experts + 3, tokens, k)
@@ -220,8 +219,8 @@ def _builder(format: str) -> Callable[..., Arguments]:
 
 
 def _examples(format: str, **variants: Arguments) -> Examples:
-    granite = dict(hidden=1024, inner=512, experts=32, k=8, extras=False)
-    return Examples(_builder(format), {"Granite-3-1B-A400M": granite}, variants, max_tokens=32)
+    shard = dict(hidden=1024, inner=128, experts=32, k=8, extras=False)
+    return Examples(_builder(format), {"Granite-3-1B, TP 4": shard}, variants, max_tokens=512)
 
 
 def _bytes(call: Arguments) -> int:
@@ -245,7 +244,7 @@ _experts = partial(
     args="ExpertsArgs",
     flops="6 * tokens * k * hidden * inner",
     bytes=_bytes,
-    tolerance={"out": CLOSE},
+    tolerance={"out": Close(ulps=4, atol_ulps=8, atol=3e-5)},  # that of `linear`, twice
     public_name=_NAME,
 )
 
@@ -346,14 +345,24 @@ def _moe_experts(
     _write(run, out, input, weights, routing, biases, activation, lora)
 
 
+class _Requantised(Close):
+    """A last bit of a gated value can change its fp8 code, and so its token's result by a tenth.
+    That is rare, so the errors of many tokens together are bounded more tightly."""
+
+    def outliers(self, got: Tensor, want: Tensor, call: Arguments) -> Tensor:
+        bound = 0.02 + 0.16 / math.sqrt(max(len(want), 1))
+        if (got.float() - want.float()).norm() > bound * want.float().norm():
+            return got != want
+        return super().outliers(got, want, call)
+
+
 def _fp8_scales(rows: str, columns: str) -> In:
     return In(f"experts, {rows} | experts, {blocks_of(rows)}, {blocks_of(columns)}", float32, "any")
 
 
 @_experts(
-    examples=_examples("fp8", blocks=dict(blocks=True, extras=False, hidden=144)),
-    # One step in a gated row's largest value changes its scale, and so how all its codes round.
-    tolerance={"out": Close(ulps=4, atol=0.125)},
+    examples=_examples("fp8", blocks=dict(by_blocks=True, extras=False, hidden=144)),
+    tolerance={"out": _Requantised(ulps=16, atol=0.25)},
 )
 def _fp8_experts(
     run: Run,

@@ -155,15 +155,17 @@ def _builder(format: str) -> Callable[..., Arguments]:
         inputs: int = 96,
         outputs: int = 80,
         extras: bool = True,
-        blocks: bool = False,
+        by_blocks: bool = False,
     ) -> Arguments:
         """The extras are a bias, a gate, act-order and an input in fp8."""
-        kind, shift = "fp8_blocks" if blocks else format, 6 if extras else 7
+        kind, shift = "fp8_blocks" if by_blocks else format, 6 if extras else 7
         weight = example_weight(data, kind, outputs, inputs, group_shift=shift, extras=extras)
         input, input_scale = data.normal(tokens, inputs), None
         if format == "fp8" and extras:
             input = input.to(data.fp8)
-            input_scale = data.integers(64, 160, tokens, -(-inputs // BLOCK) if blocks else 1) / 128
+            input_scale = (
+                data.integers(64, 160, tokens, -(-inputs // BLOCK) if by_blocks else 1) / 128
+            )
         return weight._asdict() | dict(
             out=data.output(tokens, outputs // 2 if extras else outputs),
             input=input,
@@ -178,19 +180,19 @@ def _builder(format: str) -> Callable[..., Arguments]:
 
 def _examples(format: str, **variants: Arguments) -> Examples:
     models = {"Llama-3.2-1B": dict(inputs=2048, outputs=2048, extras=False)}
-    return Examples(_builder(format), models, variants, max_tokens=256)
+    return Examples(_builder(format), models, variants, max_tokens=512)
 
 
 # Kernels may or may not round a 4-bit weight's values, and a gate multiplies two rounded sums.
 # Hopper's fp8 instructions keep fewer bits than fp32 within a run of sums.
-CLOSE = Close(ulps=4, atol_ulps=4, atol=3e-5)
+_CLOSE = Close(ulps=4, atol_ulps=4, atol=3e-5)
 _CLOSE_FP8 = Close(ulps=4, atol_ulps=4, atol=3e-3)
 
 _product = partial(
     composed,
     args="LinearArgs",
     flops="2 * tokens * rows * columns",
-    tolerance={"out": CLOSE},
+    tolerance={"out": _CLOSE},
     public_name="linear",
 )
 
@@ -288,7 +290,7 @@ def _linear(
 
 
 @_product(
-    examples=_examples("fp8", blocks=dict(blocks=True, extras=False, inputs=144, outputs=136)),
+    examples=_examples("fp8", blocks=dict(by_blocks=True, extras=False, inputs=144, outputs=136)),
     tolerance={"out": _CLOSE_FP8},
 )
 def _fp8_linear(
