@@ -9,7 +9,7 @@ from pages import PAGES, python_samples, scripts
 import llm_kernels
 from llm_kernels.compat import flash_attn, sglang, vllm
 
-PUBLIC = [getattr(llm_kernels, name) for name in llm_kernels.__all__ if name.islower()]
+PUBLIC = [getattr(llm_kernels, name) for name in llm_kernels.__all__ if name != "NoBackendError"]
 # tests/models/test_smollm2.py runs the first, tests/vllm_plugin/test_layers.py the second, and
 # test_extending.py the rest.
 SCRIPTS = {"transformers.md": 1, "vllm.md": 1, "extending.md": 2}

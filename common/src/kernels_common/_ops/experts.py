@@ -79,7 +79,8 @@ class ExpertLora:
             half = b.shape[2] // 2
             first = [a, b[:, :, :half], a, b[:, :, half:]]
         adapters = (first or second)[0].shape[0] if first or second else 0
-        self._parts = (indices, *(first or [None] * 4), *(second or [None] * 2), adapters, scale)
+        stacks = *(first or _NO_LORA[1:5]), *(second or _NO_LORA[5:7])
+        self._parts = (indices, *stacks, adapters, scale)
 
 
 def _pairs(name: str, given: Any, most: int) -> list[Tensor]:

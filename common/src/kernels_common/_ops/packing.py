@@ -145,15 +145,16 @@ def pack_awq(
     check.tensor("zeros", zeros, (int32,), groups, rows // 8)
     shift = _group_shift(check.op, columns, groups, group_size)
 
-    def in_order(words: Tensor) -> Tensor:
-        nibbles = unpack(words)
-        return nibbles.view(-1, 2, 4).mT.reshape(nibbles.shape)
+    def by_row(words: Tensor) -> Tensor:
+        """Output `2 * j + h` of eight is nibble `4 * h + j` of their word."""
+        nibbles = unpack(words.mT).unflatten(-1, (words.shape[-2], 2, 4))
+        return nibbles.transpose(-3, -1).flatten(-4, -2)
 
     def read(experts: slice, band: slice) -> Tensor:
-        return in_order(_stack(qweight)[experts, :, band.start // 8 : band.stop // 8]).mT
+        return by_row(_stack(qweight)[experts, :, band.start // 8 : band.stop // 8])
 
     codes = _runs(read, qweight, check.experts, rows, columns)
-    return _int4(codes, columns, scales, pack(in_order(zeros)), None, shift)
+    return _int4(codes, columns, scales, pack(by_row(zeros).mT), None, shift)
 
 
 def pack_gptq(
@@ -189,15 +190,18 @@ def pack_gptq(
         expectation = "be 'gptq', 'gptq_v2' or 'compressed-tensors'"
         refuse(op, "checkpoint_format", expectation, repr(checkpoint_format))
     transposed = checkpoint_format == "compressed-tensors"
-    as_stored = slice(None, None, -1 if transposed else 1)
-    check = _Checkpoint(op, "qweight", qweight, (int32,), *("in / 8", "out")[as_stored])
-    words, rows = qweight.shape[-2:][as_stored]
+
+    def as_stored(first: Any, second: Any) -> tuple[Any, Any]:
+        return (second, first) if transposed else (first, second)
+
+    check = _Checkpoint(op, "qweight", qweight, (int32,), *as_stored("in / 8", "out"))
+    words, rows = as_stored(*qweight.shape[-2:])
     columns = 8 * words
     check.sizes(rows, columns)
-    check.tensor("scales", scales, FLOATS, *("groups", rows)[as_stored])
+    check.tensor("scales", scales, FLOATS, *as_stored("groups", rows))
     groups = scales.shape[-1 if transposed else -2]
     if zeros is not None:
-        check.tensor("zeros", zeros, (int32,), *(groups, rows // 8)[as_stored])
+        check.tensor("zeros", zeros, (int32,), *as_stored(groups, rows // 8))
     if g_idx is not None:
         check.tensor("g_idx", g_idx, (int32, torch.int64), columns)
     shift = _group_shift(op, columns, groups, group_size, g_idx is not None)
