@@ -147,7 +147,7 @@ def pack_awq(
 
     def by_row(words: Tensor) -> Tensor:
         """Output `2 * j + h` of eight is nibble `4 * h + j` of their word."""
-        nibbles = unpack(words.mT).unflatten(-1, (words.shape[-2], 2, 4))
+        nibbles: Tensor = unpack(words.mT).unflatten(-1, (words.shape[-2], 2, 4))
         return nibbles.transpose(-3, -1).flatten(-4, -2)
 
     def read(experts: slice, band: slice) -> Tensor:
