@@ -34,6 +34,11 @@ def each_layer(model, names, write):
     return layers
 
 
+def quantise_inputs(model, names, group):
+    for name in names:
+        model.get_submodule(name).register_forward_pre_hook(lambda _, x: through_fp8(*x, group))
+
+
 def autoawq(model, names, run):
     from awq.models._config import AwqConfig
     from awq.modules.linear import WQLinear_GEMM
@@ -158,6 +163,9 @@ def compressed_tensors(model, names, run, preset):
         compressor.update_config(folder)
         config = json.loads(Path(folder, "config.json").read_text())["quantization_config"]
     compressor.decompress_model(model)  # the layers quantise their inputs themselves
+    if scheme.weights.strategy == "block":  # but only in whole groups of 128
+        model.apply(q.disable_quantization)
+        quantise_inputs(model, names, 128)
     return config, tensors
 
 
@@ -179,9 +187,7 @@ def transformers_fp8(model, names, run, block):
         tensors = dict(weight=codes[:rows, :columns], weight_scale_inv=scales)
         return tensors, values["weight"][:rows, :columns]
 
-    for name in names:  # its own product needs a GPU
-        change = partial(through_fp8, group=block and 128)
-        model.get_submodule(name).register_forward_pre_hook(lambda _, x, f=change: f(*x))
+    quantise_inputs(model, names, block and 128)  # its own product needs a GPU
     return config.to_dict(), each_layer(model, names, write)
 
 

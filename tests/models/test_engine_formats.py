@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from examples.engine import Engine, Request
@@ -192,6 +193,17 @@ def test_the_gate_is_fused_unless_an_adapter_needs_the_halves(tmp_path, make_eng
         with tiny.OurCalls() as calls:
             all_logits(engine, PROMPT, adapter)
         assert (calls["int4_linear"], calls["silu_and_mul"]) == (4 * tiny.LAYERS, unfused)
+
+
+def test_an_adapter_on_the_experts_is_refused(tmp_path, make_engine):
+    """As PEFT saved it when each expert was a module."""
+    model = load(tmp_path, save(tmp_path, *CASES["Mixtral"][:3]))
+    tiny.add_adapter(model, "default", target_modules=["q_proj"]).save_pretrained(tmp_path)
+    expert = "base_model.model.model.layers.0.block_sparse_moe.experts.0.w1"
+    tensors = {f"{expert}.lora_{half}.weight": torch.zeros(8, 8) for half in "AB"}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(ValueError, match="it targets experts, which is not supported"):
+        make_engine(tmp_path / "plain", {"mine": tmp_path})
 
 
 def test_qwen3_moe_with_other_routing_and_windows(tmp_path, make_engine):
