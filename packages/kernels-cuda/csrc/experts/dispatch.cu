@@ -39,7 +39,7 @@ void launch_grouped(const ExpertsArgs& args, const Routing& routing, Context& co
   gate_up.groups.input_rows = plan.tokens, gate_up.groups.counter = plan.zeros;
   if (targets(args.lora, args.lora.gate)) {
     gate_up.addend = scratch_rows(slots, 2 * inner, size_of(args.type), context);
-    launch(Deltas::of_gate_up(args, gate_up.addend), routing, &plan, context);
+    launch(Deltas::of_gate_up(args, gate_up.addend), routing, plan, context);
     gate_up.groups.settled = true;
   }
   launch(gate_up, context);
@@ -52,7 +52,7 @@ void launch_grouped(const ExpertsArgs& args, const Routing& routing, Context& co
   down.groups.settled = true;
   launch(down, context);
   if (targets(args.lora, args.lora.down)) {
-    launch(Deltas::of_down(args, gated, down.out, true), routing, &plan, context);
+    launch(Deltas::of_down(args, gated, down.out), routing, plan, context);
   }
   launch_sum(args, down.out, plan.experts, context);
 }

@@ -18,27 +18,15 @@ struct Run {
 struct DeltaKernel : Kernel {
   Deltas deltas;
   Routing routing;
-  Plan plan;  // all null if there is none
+  Plan plan;
 
   DEVICE Run find_run(int32_t number) const {
-    int32_t place = number, slot = number, count = 1, expert;
-    if (plan.slots) {
-      if (number >= *plan.runs.count) return {-1};
-      const ExpertTile run = plan.runs.tiles[number];
-      expert = run.expert, count = run.count, place = run.first + min(lane(), count - 1);
-      slot = plan.slots[place];
-    } else {
-      expert = routing.expert_of(slot);
-    }
+    if (number >= *plan.runs.count) return {-1};
+    const auto [expert, first, count] = plan.runs.tiles[number];
+    const int32_t place = first + min(lane(), count - 1), slot = plan.slots[place];
     const int32_t token = routing.token_of(slot);
-    return {expert, lane() < count, routing.adapter_of(token), deltas.gathers ? token : place,
-            deltas.gathers ? place : slot};
-  }
-
-  template <class T>
-  static DEVICE const T* matrix_of(const AdapterStack& stack, int32_t adapter, int32_t expert) {
-    return static_cast<const T*>(stack.data) + adapter * stack.adapter_stride +
-           expert * stack.expert_stride;
+    return {expert, lane() < count, routing.adapter_of(token), deltas.for_down ? place : token,
+            deltas.for_down ? slot : place};
   }
 };
 
@@ -186,7 +174,7 @@ struct TiledDeltas : DeltaKernel {
     const AdapterStack& b = deltas.pairs[p].b;
     const int row = min(first + 2 * lane(), deltas.width - 1);
     prefetch_l2(matrix_of<T>(b, rows.adapter, rows.expert) + row * b.row_stride);
-    if (deltas.accumulates && run.exists) prefetch_l2(row_of<T>(deltas.out, run.out_row) + first);
+    if (deltas.for_down && run.exists) prefetch_l2(row_of<T>(deltas.out, run.out_row) + first);
   }
 
   // The warps split the result's columns, with the places on the wide side. Four instructions take
@@ -241,7 +229,7 @@ struct TiledDeltas : DeltaKernel {
 #pragma unroll
         for (int n = 0; n < kOctets; ++n) {
           before[n] = Pack<T, 8>::load_or_zeros(
-              out[n] + at, deltas.accumulates && has_out[n] && column < deltas.width);
+              out[n] + at, deltas.for_down && has_out[n] && column < deltas.width);
         }
 #pragma unroll
         for (int n = 0; n < kOctets; ++n) {
@@ -284,7 +272,7 @@ struct TiledDeltas : DeltaKernel {
         max(wanted[0] ? deltas.pairs[0].rank : 0, wanted[1] ? deltas.pairs[1].rank : 0);
 
     // Ahead of down, the op's inputs and the plan have long been complete.
-    deltas.gathers ? await_inputs() : device::release_next();
+    deltas.for_down ? device::release_next() : await_inputs();
     const Run run = find_run(number);
     if (prefetches && run.expert >= 0) prefetch_adapter(run, wanted, begin, end);
     device::await_previous();
@@ -300,7 +288,7 @@ struct TiledDeltas : DeltaKernel {
 #pragma unroll 1
         for (int rank = 0; rank < ranks; rank += kRankTile) shrink(shared, run, rows, wanted, rank);
       }
-      if (adapter >= 0 || !deltas.accumulates) expand(shared, run, rows, begin, end);
+      if (adapter >= 0 || !deltas.for_down) expand(shared, run, rows, begin, end);
     }
   }
 };
@@ -336,7 +324,7 @@ struct SimpleDeltas : DeltaKernel {
         sum = device::fma(load_float(b + rank), shared.low_rank[rank], sum);
       }
       store_float(out + c,
-                  device::fma(sum, deltas.scale, deltas.accumulates ? load_float(out + c) : 0));
+                  device::fma(sum, deltas.scale, deltas.for_down ? load_float(out + c) : 0));
     }
     device::barrier();
   }
@@ -359,10 +347,6 @@ struct SimpleDeltas : DeltaKernel {
 };
 
 bool suits_tiles(const Deltas& deltas) {
-  const auto rows_start_on = [](int bytes, const AdapterStack& stack, int64_t columns) {
-    return aligned(bytes, 2, stack.data, stack.adapter_stride, stack.expert_stride,
-                   stack.row_stride, columns);
-  };
   bool suits = deltas.type != Float::f32 && wide_rows(deltas.type, deltas.input) &&
                wide_rows(deltas.type, deltas.out, deltas.width);
   for (int p = 0; p < deltas.pair_count; ++p) {
@@ -375,9 +359,9 @@ bool suits_tiles(const Deltas& deltas) {
 
 }  // namespace
 
-void launch(const Deltas& deltas, const Routing& routing, const Plan* plan, Context& context) {
-  const DeltaKernel common{{}, deltas, routing, plan ? *plan : Plan{}};
-  const int64_t runs = plan ? plan->runs.capacity : routing.slots;
+void launch(const Deltas& deltas, const Routing& routing, const Plan& plan, Context& context) {
+  const DeltaKernel common{{}, deltas, routing, plan};
+  const int64_t runs = plan.runs.capacity;
   if (!suits_tiles(deltas)) {
     return with_type(deltas.type, [&](auto element) {
       using Simple = SimpleDeltas<decltype(element)>;

@@ -1,6 +1,7 @@
 // The adapters' deltas for one product of the experts.
 #pragma once
 
+#include "experts/adapters.h"
 #include "experts/plan.h"
 
 namespace llm_kernels {
@@ -12,10 +13,9 @@ struct Deltas {
   AdapterPair pairs[2];
   int32_t pair_count, columns, width;
   Matrix input, out;
-  // Whether `input` has a row for each token and `out` for each place, as for gate_up. If not,
-  // `input` has one for each place and `out` for each slot.
-  bool gathers;
-  bool accumulates;  // if not, a row with no adapter gets zeros
+  // For gate_up, `input` has a row for each token, and `out` gets one for each place: zeros where
+  // there is no adapter. For down, `input` has one for each place, and is added to the slot's.
+  bool for_down;
   float scale;
   Float type;
 
@@ -27,24 +27,17 @@ struct Deltas {
             inner,
             args.input,
             out,
-            true,
             false,
             args.lora.scale,
             args.type};
   }
 
-  static Deltas of_down(const ExpertsArgs& args, Matrix gated, Matrix out, bool accumulates) {
+  static Deltas of_down(const ExpertsArgs& args, Matrix gated, Matrix out) {
     const int32_t hidden = args.down.rows, inner = args.down.columns;
-    return {{args.lora.down}, 1,        inner, hidden, gated, out, false, accumulates,
-            args.lora.scale,  args.type};
+    return {{args.lora.down}, 1, inner, hidden, gated, out, true, args.lora.scale, args.type};
   }
 };
 
-inline bool targets(const ExpertsLora& lora, const AdapterPair& pair) {
-  return lora.adapters > 0 && pair.rank > 0;
-}
-
-// With no plan, each slot is its own place.
-void launch(const Deltas& deltas, const Routing& routing, const Plan* plan, Context& context);
+void launch(const Deltas& deltas, const Routing& routing, const Plan& plan, Context& context);
 
 }  // namespace llm_kernels

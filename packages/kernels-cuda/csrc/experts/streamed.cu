@@ -1,10 +1,17 @@
+// Each slot reads its own expert. A block takes one tile of 16 rows, mostly with one span a warp,
+// and exits: the GPU's own scheduler then keeps all SMs loading, and starts down's blocks as room
+// comes free. Those load their weights while gate_up ends, and then wait for the gated rows.
 #include "experts/streamed.h"
 
-#include "experts/lora.h"
+#include "experts/adapters.h"
+#include "experts/warp_gemv.h"
 #include "linear/gate.h"
 #include "linear/staging.h"
-#include "linear/stream.h"
+#include "ptx/barrier.h"
 
+#ifndef BOUND
+#define BOUND 1024
+#endif
 #ifndef TRACE
 #define TRACE(i, x)
 #endif
@@ -12,98 +19,114 @@
 namespace llm_kernels {
 namespace {
 
-constexpr int kWarps = 16;
+constexpr int kMaxWarps = 32, kTileHeight = 16;
 
-// One of the two products, and how it is divided.
-struct Pass : Kernel {
-  Routing routing;
-  Weight weight;
-  Matrix input, out, bias, addend;
-  const void* topk_weights;
-  int64_t weights_token_stride, weights_slot_stride;
-  Float type, weights_type;
-  Gate gate;  // none for down
-  int width, tiles, block_tiles;
-  int teams;
-  Divisor row_blocks, team_warps, steps, share;
-  int depth;  // stages that a warp has
-  int sums_offset, input_offset, team_bytes;
-  int ahead, release, bulk, cross, next_part;
-  const char* next_codes;
-  int64_t next_bytes;
-
-  DEVICE bool is_down() const { return gate == Gate::none; }
+// The adapters of one product. A slot's row of `low_rank` has each pair's ranks, side by side.
+struct SlotAdapters {
+  AdapterPair pairs[2];
+  float* low_rank;  // null if the product has no adapters
+  int ranks;        // of both pairs
+  float scale;
 };
 
-// A team of warps streams one slot's expert. For gate_up a block is one team, and a tile is eight
-// rows of the gate with their partners. For down a block has a team for each slot of its token, all
-// on the same tiles, so that it can add them up in order. The steps of a team's tiles, in a row,
-// are cut into equal shares for its warps.
-//
-// A block takes half an SM. Down's blocks start as gate_up's near their end, and keep the memory
-// busy with their weights until the gated rows are there.
-template <class Format, bool kLongGroups>
-struct StreamedExperts : Pass {
-  using Stream = WeightStream<Format, 8, kLongGroups>;
-  using Input = typename Stream::Input;
-  static constexpr int kThreads = kWarps * device::kWarp, kResidentBlocks = 2;
+// low_rank = a * x. A block takes one rank of one slot.
+template <class T>
+struct ShrinkSlots : Kernel {
+  static constexpr int kThreads = 256, kBatch = 4;
+  using Shared = PerWarp<float, kThreads>;
+  Routing routing;
+  SlotAdapters adapters;
+  Divisor ranks;
+  Matrix input;
+  int columns;
+  bool for_down;
 
-  // What a thread needs to finish one row of its team's tiles.
-  struct Ending {
-    float scale, bias;
-    int16_t first_part, parts;
-    int32_t column;
-  };
+  DEVICE void operator()(Shared& shared) const {
+    const auto [slot, rank] = ranks.divide(device::block());
+    const bool second = rank >= adapters.pairs[0].rank;
+    const AdapterStack& stack = adapters.pairs[second].a;
+    const int token = routing.token_of(slot);
+    const T* x = row_of<T>(input, for_down ? slot : token);
+    for_down ? device::release_next() : await_inputs();
+    const int64_t id = routing.id_of(slot).read();
+    const int adapter = routing.adapter_of(token), expert = routing.expert_for(id);
+    const T* a = matrix_of<T>(stack, adapter, expert) +
+                 (rank - (second ? adapters.pairs[0].rank : 0)) * stack.row_stride;
+    if (adapter < 0 || expert < 0) return device::await_previous();
 
-  // Behind this, each team has its warps' stages, their sums and its input. The part that holds a
-  // warp's sums for a tile is the sum of their numbers.
-  struct alignas(128) Shared {
-    float results[kThreads], topk_weights[kWarps];
-  };
-
-  struct Position {
-    int tile, step;
-  };
-
-  DEVICE void advance(Position& at) const {
-    if (++at.step == int(steps.value())) at = {at.tile + 1, 0};
-  }
-
-  DEVICE int column_of(int tile, int row) const {
-    return is_down() ? tile * kTileRows + row : tile * (kTileRows / 2) + row % 8;
-  }
-
-  DEVICE int half_of(int row) const { return !is_down() && row >= 8 ? width : 0; }
-
-  // A last half that is past the end repeats the first.
-  DEVICE typename Stream::Tile tile_at(const Stream& stream, int tile) const {
-    const int first = column_of(tile, 0);
-    return stream.tile(first, is_down() ? min(first + 8, width - 8) : first + width);
-  }
-
-  // Waits for all but the last `groups` of a thread's copies.
-  static DEVICE void await_copies(int groups) {
-    groups == 1 ? cp_async_wait<1>() : groups == 2 ? cp_async_wait<2>() : cp_async_wait<3>();
-  }
-
-  DEVICE Ending ending_of(int expert, int first_tile, int own_tiles, int member) const {
-    const int tile = unsigned(member) / kTileRows, row = unsigned(member) % kTileRows;
-    const int column = column_of(first_tile + tile, row);
-    if (tile >= own_tiles || column >= width) return {0, 0, 0, 0, -1};
-    if (expert < 0) return {0, 0, 0, 0, column};
-    const int first_warp = share.divide(tile * int(steps.value())).whole;
-    const int last_warp = share.divide((tile + 1) * int(steps.value()) - 1).whole;
-    Ending ending{Stream::kFactor, 0, int16_t(first_warp + tile),
-                  int16_t(last_warp - first_warp + 1), column};
-    const int weight_row = half_of(row) + column;
-    if (Format::kFp8 && weight.format == WeightFormat::fp8) {
-      ending.scale = static_cast<const float*>(weight.scales)[expert * weight.scale_expert_stride +
-                                                              weight_row * weight.scale_row_stride];
+    float sum = 0;
+    const int stride = device::threads() * 8;
+#pragma unroll 1
+    for (int base = 0; base < columns; base += kBatch * stride) {
+      Pack<T, 8> left[kBatch], right[kBatch];
+      const auto load = [&](Pack<T, 8>(&to)[kBatch], const T* from) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const int column = base + i * stride + device::thread() * 8;
+          to[i] = Pack<T, 8>::load_or_zeros(from + column, column < columns);
+        }
+      };
+      load(left, a);
+      device::await_previous();
+      load(right, x);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (base + i * stride >= columns) break;
+#pragma unroll
+        for (int j = 0; j < 8; ++j) sum = device::fma(left[i][j], right[i][j], sum);
+      }
     }
-    Format::with_data(type, [&](auto element) {
-      if (bias.data) ending.bias = load_float(row_of<decltype(element)>(bias, expert) + weight_row);
-    });
-    return ending;
+    sum = block_sum(sum, shared);
+    if (device::thread() == 0) adapters.low_rank[device::block()] = sum;
+  }
+};
+
+// What the kernels of the two products have in common.
+struct SlotProduct : Kernel {
+  static constexpr int kThreads = BOUND;
+
+  struct Shared {
+    float sums[kMaxWarps][kTileHeight], results[kMaxWarps][kTileHeight];
+    float topk_weights[kMaxWarps];
+    uint32_t maxima[kMaxWarps];
+    uint16_t biases[kMaxWarps][device::kWarp];
+  };
+
+  Routing routing;
+  Divisor out_rows;  // slots for gate_up, and tokens for down
+  int team_warps;    // that share a slot's tile
+  GemvWeight weight;
+  int spans, width;
+  Matrix input, out, bias;
+  Float type, weights_type;
+  Gate gate;
+  const void* topk_weights;
+  int64_t weights_token_stride, weights_slot_stride;
+  SlotAdapters adapters;
+  int cross, late;
+  const char* next_codes;
+  int64_t next_bytes;
+};
+
+// A team of warps splits the spans of a slot's tile. For gate_up a block is one team, and a tile is
+// eight rows of the gate and their partners. For down a block has a team for each slot of its
+// token, so that it can add them up in order.
+template <class Format, bool kLongGroups, bool kDown>
+struct SlotTile : SlotProduct {
+  using Gemv = WarpGemv<Format, kLongGroups>;
+  static constexpr bool is_down() { return kDown; }
+
+  // Of the result. Rows past the end repeat earlier ones.
+  DEVICE int column_of(int tile, int row) const {
+    if constexpr (!kDown) return tile * 8 + row % 8;
+    const int column = tile * kTileHeight + row;
+    return column < width ? column : column - 8;
+  }
+
+  static DEVICE bool is_up(int row) { return !kDown && row >= 8; }
+
+  DEVICE int weight_row(int tile, int row) const {
+    return column_of(tile, row) + (is_up(row) ? width : 0);
   }
 
   DEVICE float topk_weight(int token, int j) const {
@@ -113,263 +136,258 @@ struct StreamedExperts : Pass {
                                         : load_float(static_cast<const Bf16*>(topk_weights) + at);
   }
 
+  // The amax of the team's token, if its fp8 codes have one scale.
+  DEVICE float token_amax(Shared& shared, const Gemv& gemv, int team, int member,
+                          int own_spans) const {
+    const int size = team_warps;
+    float amax = 0;
+#pragma unroll 1
+    for (int span = member; span < own_spans; span += size) {
+      amax = device::fmax(amax, Gemv::amax(gemv.channels(span), type));
+    }
+    const uint32_t bits = device::warp_max(device::bits_of(amax));
+    if (lane() == 0) shared.maxima[team * size + member] = bits;
+    device::barrier();
+    return device::float_of(
+        device::warp_max(lane() < size ? shared.maxima[team * size + lane()] : 0));
+  }
+
   DEVICE void operator()(Shared& shared) const {
     TRACE(0, 0);
-    const auto in_grid = row_blocks.divide(device::block());
-    const int out_row = in_grid.whole, row_block = in_grid.rest;
-    const auto in_block = team_warps.divide(int(device::shuffle(warp(), 0)));
-    const int team = in_block.whole, team_warp = in_block.rest;
-    const int slot = out_row * teams + team, member = team_warp * device::kWarp + lane();
-    const int first_tile = row_block * block_tiles,
-              own_tiles = min(block_tiles, tiles - first_tile);
-    const int first = team_warp * int(share.value());
-    const auto start = steps.divide(first);
-    Position loading{first_tile + start.whole, start.rest};
-    int count = min(int(share.value()), own_tiles * int(steps.value()) - first);
-
-    char* const memory = reinterpret_cast<char*>(&shared + 1) + team * team_bytes;
-    const Input staged(memory + input_offset, 1, int(steps.value()),
-                       weight.format == WeightFormat::fp8_blocks,
-                       {member, int(team_warps.value()) * device::kWarp});
-    const int input_row = is_down() ? slot : routing.token_of(slot);
-    typename Input::Source source{input, {}, int(weight.columns), type, false};
-    const auto start_input = [&] {
-      staged.start(source, [&](int) { return input_row; });
-      cp_async_commit();
-    };
+    const auto in_grid = out_rows.divide(device::block());
+    const int tile = in_grid.whole, out_row = in_grid.rest;
+    const int own_warp = device::shuffle(warp(), 0), size = team_warps;
+    const auto in_block = kDown ? routing.k.divide(own_warp) : Quotient<int>{own_warp, 0};
+    const auto in_ids = kDown ? Quotient<int>{out_row, in_block.rest} : routing.k.divide(out_row);
+    const int token = in_ids.whole, j = in_ids.rest, team = in_block.rest, member = in_block.whole;
+    const int slot = token * int(routing.k.value()) + j;
+    const IndexEntry id = entry(routing.ids, token, j);
 
     // Only the op's first launch must wait for its inputs. That is the adapters', if they run.
-    const IndexEntry id_entry = routing.id_of(slot);
-    if (!is_down() && !addend.data) await_with(id_entry.words);
-    const int64_t id = id_entry.read();
-    if (!is_down()) start_input();
-    const int expert = routing.expert_for(id);
-    if (expert < 0) count = 0;
-
-    const Stream stream(weight, max(expert, 0));
+    if (!kDown && !adapters.low_rank) await_with(id.words);
+    const int64_t own_id = id.read();
+    Gemv gemv(weight, weight_row(tile, 2 * fragment_row()),
+              row_of<F16>(input, kDown ? slot : token));
+    const int expert = routing.expert_for(own_id);
     TRACE(1, expert);
-    const auto bulk_prefetch = [&](const char* from, int bytes) {
+    if (!kDown && expert < 0) return device::await_previous();
+
+    gemv.choose(max(expert, 0));
+    const int own_spans = expert < 0 ? 0 : spans;
+    typename Gemv::Span loaded;
+    if (expert >= 0) gemv.load(loaded, member);
+    const auto cross_now = [&](int when) {
 #if __CUDA_ARCH__ >= 900 && !defined(LLM_KERNELS_EMU)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+      if (!kDown && cross && when == late && device::thread() == 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                         next_codes + expert * next_bytes + tile * cross),
+                     "r"(cross));
 #endif
     };
-    if (bulk && member < 2 - is_down() && expert >= 0) {
-      bulk_prefetch(static_cast<const char*>(weight.codes) + expert * weight.expert_bytes +
-                        (member * width + column_of(first_tile, 0)) * weight.row_bytes,
-                    min(bulk, own_tiles * (is_down() ? 16 : 8) * int(weight.row_bytes)));
-    }
-    const int block_number = row_block;
-    const auto near_end = [&] {
-      device::release_next();
-      if (cross && member == 0 && expert >= 0)
-        bulk_prefetch(next_codes + expert * next_bytes + block_number * next_part,
-                      min(cross, next_part));
-    };
-    auto* const ring = reinterpret_cast<typename Stream::Stage*>(memory) + team_warp * depth;
-    auto tile = tile_at(stream, loading.tile);
-    const auto fill = [&](int stage, bool wanted) {
-      if (wanted) {
-        stream.copy(ring[stage], tile, loading.step);
-        advance(loading);
-        if (loading.step == 0) tile = tile_at(stream, loading.tile);
-      }
-      cp_async_commit();
-    };
-#pragma unroll 1
-    for (int i = 0; i < depth; ++i) fill(i, i < count);
-    Position fetching = loading;
-    int unfetched = count - depth;
-    const auto prefetch = [&] {
-      stream.prefetch(tile_at(stream, fetching.tile), fetching.step);
-      advance(fetching), --unfetched;
-    };
-#pragma unroll 1
-    for (int i = min(ahead, unfetched); i > 0; --i) prefetch();
-    if (!is_down() && count <= release) near_end();
+    if (!kDown && member + size >= spans) device::release_next(), cross_now(1);
 
-    const Ending ending = ending_of(expert, first_tile, own_tiles, member);
-    if (is_down()) {
-      if (member == 0) shared.topk_weights[team] = expert < 0 ? 0 : topk_weight(out_row, team);
-      if (expert < 0) source.columns = 0;
+    // The team's first warp finishes its rows.
+    const int row = lane() % kTileHeight;
+    const bool finishes = member == 0 && expert >= 0;
+    int adapter = -1;
+    if (finishes) {
+      if (bias.data)
+        shared.biases[team][lane()] = row_of<uint16_t>(bias, expert)[weight_row(tile, row)];
+      if (adapters.low_rank) adapter = routing.adapter_of(token);
+      if (adapter >= 0) prefetch_l2(adapter_row<F16>(adapter, expert, tile, row));
+    }
+    if constexpr (kDown) {
+      if (member == 0 && lane() == 0) shared.topk_weights[j] = finishes ? topk_weight(token, j) : 0;
       TRACE(2, 0);
       await_inputs();
       TRACE(3, 0);
-      start_input();
-      cp_async_wait<0>();
     }
-    await_copies(depth);
-    staged.finish(source);
-    TRACE(4, 0);
 
-    auto* const parts = reinterpret_cast<float*>(memory + sums_offset);
-    float* part = parts + (team_warp + start.whole) * kTileRows;
-    typename Stream::Sums sums = {};
-#pragma unroll 1
-    for (int left = count, stage = 0, step = start.rest; left > 0;) {
-      if (ahead && unfetched > 0) prefetch();
-      await_copies(depth - 1);
-      const auto taken = stream.take(ring[stage]);
-      fill(stage, left > depth);
-      stage = stage + 1 == depth ? 0 : stage + 1;
-      stream.multiply(sums, taken, staged, step);
-      if (--left == 0 || ++step == stream.steps()) {
-        if (fragment_part() == 0) {
-          reinterpret_cast<float2*>(part)[fragment_row()] = {sums[0][0], sums[0][2]};
-        }
-        sums[0][0] = sums[0][2] = 0;
-        part += kTileRows, step = 0;
-      }
-      if (left == release) near_end();
+    float amax = 0, sums[2] = {};
+    if constexpr (Format::kFp8) {
+      if (weight.per_row) amax = token_amax(shared, gemv, team, member, own_spans);
     }
+#pragma unroll 1
+    for (int span = member; span < own_spans;) {
+      auto channels = gemv.channels(span);
+      TRACE(4, channels.words[0]);
+      float token_scale = 1;
+      if constexpr (Format::kFp8) token_scale = gemv.quantise(channels, type, amax);
+      gemv.multiply(sums, loaded, span, channels, token_scale);
+      if ((span += size) >= own_spans) break;
+      gemv.load(loaded, span);
+      if (!kDown && span + size >= spans) device::release_next(), cross_now(1);
+    }
+    cross_now(2);
+    const float total = Gemv::total(sums);
+    if (fragment_part() < 2)
+      shared.sums[team * size + member][2 * fragment_row() + fragment_part()] = total;
+
+    float delta = 0;
+    if (adapters.low_rank) {
+      if (!kDown && member == 0) device::await_previous();
+      Format::with_data(type, [&](auto element) {
+        if (adapter >= 0) delta = expand<decltype(element)>(adapter, expert, slot, tile, row);
+      });
+    }
+    F16* to = row_of<F16>(out, out_row) + column_of(tile, row);
+    const bool writes = column_of(tile, row) == tile * (kDown ? kTileHeight : 8) + lane();
+    device::barrier();
+    TRACE(5, 0);
+    if (member > 0) return;
+
+    // The halves of the warp take every other warp's sums.
+    const uint16_t bias_bits = bias.data && finishes ? shared.biases[team][lane()] : 0;
+    float sum = 0;
+    const float* from = &shared.sums[team * size][0] + lane();
+#pragma unroll 1
+    for (int left = size - lane() / kTileHeight; left > 0; left -= 8, from += 8 * kTileHeight) {
+      float some[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) some[i] = 2 * i < left ? from[2 * i * kTileHeight] : 0;
+      sum += tree_sum<4>(some);
+    }
+    sum += shuffle_xor(sum, kTileHeight);
+
     Format::with_data(type, [&](auto element) {
-      finish<decltype(element)>(shared, ending, parts, out_row, slot, team);
+      using T = decltype(element);
+      auto result = Pack<T, 1>::round({sum + Pack<T, 1>{{bias_bits}}[0]});
+      if (adapters.low_rank) result = Pack<T, 1>::round({result[0] + delta});
+      if constexpr (kDown) {
+        if (lane() < kTileHeight) shared.results[j][row] = result[0];
+        named_barrier_sync(1, int(routing.k.value()) * device::kWarp);
+        if (j > 0) return;
+        result = Pack<T, 1>::round({weighted_sum(shared, row)});
+      } else {
+        result = gated(gate, result, {{uint16_t(device::shuffle_xor(result.words[0], 8))}});
+      }
+      if (writes) result.store(reinterpret_cast<T*>(to));
     });
     TRACE(6, 0);
   }
 
-  template <class T>
-  DEVICE void finish(Shared& shared, const Ending& ending, const float* parts, int out_row,
-                     int slot, int team) const {
-    const int row = lane() % kTileRows;
-    float delta = 0;
-    if (addend.data) {
-      device::await_previous();
-      if (ending.parts) delta = load_float(row_of<T>(addend, slot) + half_of(row) + ending.column);
+  DEVICE float weighted_sum(const Shared& shared, int row) const {
+    float sum = 0;
+#pragma unroll
+    for (int j = 0; j < kMaxWarps; ++j) {
+      if (j % 8 == 0 && j >= int(routing.k.value())) break;
+      const float result = shared.results[j][row], topk_weight = shared.topk_weights[j];
+      if (j < int(routing.k.value())) sum = device::fma(result, topk_weight, sum);
     }
-    T* to = row_of<T>(out, out_row) + ending.column;
-    const float* from = parts + ending.first_part * kTileRows + row;
-    device::barrier();
+    return sum;
+  }
 
-    TRACE(5, 0);
+  template <class T>
+  DEVICE const T* adapter_row(int adapter, int expert, int tile, int row) const {
+    const AdapterStack& b = adapters.pairs[is_up(row)].b;
+    return matrix_of<T>(b, adapter, expert) + column_of(tile, row) * b.row_stride;
+  }
+
+  // A row's delta. The halves of the warp take every other eight ranks.
+  template <class T>
+  DEVICE float expand(int adapter, int expert, int slot, int tile, int row) const {
+    const T* b = adapter_row<T>(adapter, expert, tile, row);
+    const float* low_rank =
+        adapters.low_rank + slot * adapters.ranks + (is_up(row) ? adapters.pairs[0].rank : 0);
     float sum = 0;
 #pragma unroll 1
-    for (int left = ending.parts; left > 0; left -= 8, from += 8 * kTileRows) {
-      float some[8];
+    for (int rank = lane() / kTileHeight * 8; rank < adapters.pairs[is_up(row)].rank; rank += 16) {
+      const auto left = Pack<T, 8>::load(b + rank);
+      const auto right = Pack<float, 8>::load(low_rank + rank);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) some[i] = i < left ? from[i * kTileRows] : 0;
-      sum += tree_sum<8>(some);
+      for (int i = 0; i < 8; ++i) sum = device::fma(left[i], right[i], sum);
     }
-    sum = __fmul_rn(sum, ending.scale);
-    auto result = Pack<T, 1>::round({sum + ending.bias});
-    if (addend.data) result = Pack<T, 1>::round({result[0] + delta});
-
-    if (!is_down()) {
-      result = gated(gate, result, {{uint16_t(device::shuffle_xor(result.words[0], 8))}});
-      if (ending.parts && row < 8) result.store(to);
-      return;
-    }
-    shared.results[device::thread()] = result[0];
-    device::barrier();
-    if (team > 0 || ending.column < 0) return;
-    const int team_threads = int(team_warps.value()) * device::kWarp;
-    float total = 0;
-#pragma unroll 4
-    for (int j = 0; j < teams; ++j) {
-      total = device::fma(shared.results[j * team_threads + device::thread()],
-                          shared.topk_weights[j], total);
-    }
-    store_float(to, total);
+    return (sum + shuffle_xor(sum, kTileHeight)) * adapters.scale;
   }
 };
 
-template <class Visit>
-void with_kernel(const Pass& pass, Visit visit) {
-  with_format(pass.weight, pass.type, [&](auto format) {
+template <bool kDown>
+void launch_product(const ExpertsArgs& args, const Routing& routing, Matrix input, Matrix out,
+                    Context& context) {
+  const Weight& weight = kDown ? args.down : args.gate_up;
+  const ExpertsLora& lora = args.lora;
+  SlotAdapters adapters{{kDown ? lora.down : lora.gate, kDown ? AdapterPair{} : lora.up}};
+  if (targets(lora, adapters.pairs[0])) {
+    adapters.ranks = adapters.pairs[0].rank + adapters.pairs[1].rank, adapters.scale = lora.scale;
+    const int64_t blocks = int64_t{routing.slots} * adapters.ranks;
+    adapters.low_rank = static_cast<float*>(context.scratch(blocks * sizeof(float)));
+    with_half_type(args.type, [&](auto element) {
+      using Shrink = ShrinkSlots<decltype(element)>;
+      device::launch(
+          Shrink{{}, routing, adapters, Divisor(adapters.ranks), input, int(weight.columns), kDown},
+          blocks, threads_for(ceil_div(weight.columns, 8 * Shrink::kBatch), Shrink::kThreads),
+          context);
+    });
+  }
+
+  const GemvWeight lean(weight, args.type);
+  const int teams = kDown ? int(args.k) : 1, out_rows = routing.slots / teams;
+  const int64_t tiles = ceil_div(weight.rows, kTileHeight);
+  const int64_t resident = BOUND / 32 * sm_count(context) / (tiles * out_rows);
+  int most = int(clamp<int64_t>(resident, 4, kDown ? 24 : weight.is_4_bit() ? 8 : 16));
+  if (expert_knobs.warps[kDown]) most = expert_knobs.warps[kDown];
+  const int rounds = int(ceil_div(lean.spans(), max(most / teams, 1)));
+  const int team_warps = int(ceil_div(lean.spans(), rounds));
+  const SlotProduct product{
+      {},
+      routing,
+      Divisor(out_rows),
+      team_warps,
+      lean,
+      lean.spans(),
+      int(kDown ? weight.rows : weight.rows / 2),
+      input,
+      out,
+      kDown ? args.down_bias : args.gate_up_bias,
+      args.type,
+      args.weights_type,
+      args.gate,
+      args.topk_weights,
+      args.weights_token_stride,
+      args.weights_slot_stride,
+      adapters,
+      int(args.down.expert_bytes * expert_knobs.cross / 100 / tiles / 16 * 16),
+      expert_knobs.late,
+      (const char*)args.down.codes,
+      args.down.expert_bytes};
+  with_format(weight, args.type, [&](auto format) {
     using Format = decltype(format);
-    Format::kInt4&& has_long_groups(pass.weight, pass.type)
-        ? visit(StreamedExperts<Format, Format::kInt4>{pass})
-        : visit(StreamedExperts<Format, false>{pass});
+    const auto run = [&](auto kernel) {
+      device::launch(kernel, tiles * out_rows, teams * team_warps * device::kWarp, context);
+    };
+    Format::kInt4&& lean.has_long_groups() ? run(SlotTile<Format, Format::kInt4, kDown>{product})
+                                           : run(SlotTile<Format, false, kDown>{product});
   });
 }
 
-// A pass whose matrices are yet to be named.
-struct Launch {
-  Pass pass;
-  device::Shape shape;
-};
-
-Launch divide(const ExpertsArgs& args, const Routing& routing, bool down, const Context& context) {
-  const Weight& weight = down ? args.down : args.gate_up;
-  Pass pass{{}, routing, weight};
-  pass.bias = down ? args.down_bias : args.gate_up_bias;
-  pass.topk_weights = args.topk_weights;
-  pass.weights_token_stride = args.weights_token_stride;
-  pass.weights_slot_stride = args.weights_slot_stride;
-  pass.type = args.type, pass.weights_type = args.weights_type;
-  pass.gate = down ? Gate::none : args.gate;
-  pass.width = int(width_of(weight, pass.gate));
-  pass.tiles = int(ceil_div(weight.rows, kTileRows));
-  pass.teams = down ? int(args.k) : 1;
-  pass.bulk = expert_knobs.bulk[down] * 1024, pass.cross = expert_knobs.cross * 1024;
-  pass.ahead = expert_knobs.ahead[down], pass.release = down ? -1 : expert_knobs.release;
-
-  // A thread finishes one row, which bounds a block's tiles.
-  const int team_warps = kWarps / pass.teams, rows = routing.slots / pass.teams;
-  const int wanted_blocks = max(sm_count(context) * expert_knobs.per_sm[down] / rows, 1);
-  pass.block_tiles = int(
-      min<int64_t>(ceil_div(pass.tiles, wanted_blocks), team_warps * device::kWarp / kTileRows));
-  pass.row_blocks = Divisor(ceil_div(pass.tiles, pass.block_tiles));
-  pass.next_codes = (const char*)args.down.codes, pass.next_bytes = args.down.expert_bytes,
-  pass.next_part = args.down.expert_bytes / pass.row_blocks.value() / 16 * 16;
-  pass.team_warps = Divisor(team_warps);
-  pass.depth = expert_knobs.depth[down];
-
-  size_t shared_bytes;
-  with_kernel(pass, [&](auto kernel) {
-    using Streamed = decltype(kernel);
-    const int steps = typename Streamed::Stream(weight, 0).steps();
-    pass.steps = Divisor(steps);
-    pass.share = Divisor(ceil_div(int64_t{pass.block_tiles} * steps, team_warps));
-    pass.sums_offset = team_warps * pass.depth * sizeof(typename Streamed::Stream::Stage);
-    pass.input_offset =
-        pass.sums_offset + (team_warps + pass.block_tiles) * kTileRows * sizeof(float);
-    pass.team_bytes = int(round_up(pass.input_offset + Streamed::Input::bytes_for(1, steps), 128));
-    shared_bytes = sizeof(typename Streamed::Shared) + size_t(pass.teams) * pass.team_bytes;
-  });
-  return {pass,
-          {rows * pass.row_blocks.value(), pass.teams * team_warps * device::kWarp, shared_bytes}};
+bool suits(const Weight& weight, Gate gate, Float type) {
+  const int64_t groups = weight.is_4_bit() ? ((weight.columns - 1) >> weight.group_shift) + 1
+                                           : ceil_div(weight.columns, kFp8Block);
+  const int64_t farthest =
+      max(max(weight.scale_group_stride, weight.zero_group_stride) * groups,
+          max(weight.scale_row_stride * weight.rows, max(weight.row_bytes, weight.columns)));
+  return suits_tiles(weight, gate, type) && !weight.order && farthest < 1 << 28 &&
+         weight.columns % (weight.is_fp8() ? 16 : 8) == 0;
 }
 
-void launch(const Launch& chosen, Context& context) {
-  with_kernel(chosen.pass, [&](auto kernel) { device::launch(kernel, chosen.shape, context); });
+bool suits(const ExpertsLora& lora, const AdapterPair& pair) {
+  return !targets(lora, pair) ||
+         (rows_start_on(16, pair.a) && rows_start_on(16, pair.b, pair.rank));
 }
 
 }  // namespace
 
 bool try_streamed(const ExpertsArgs& args, const Routing& routing, Context& context) {
-  constexpr int64_t kMaxColumns = 1 << 17;  // more would not fit shared memory
-  const auto streams = [&](const Weight& weight, Gate gate) {
-    return suits_stream(weight, gate, args.type) && !weight.order && weight.columns <= kMaxColumns;
-  };
-  if (context.batch_invariant || routing.slots > expert_knobs.most_slots || args.k > kWarps ||
-      !streams(args.gate_up, args.gate) || !streams(args.down, Gate::none) ||
-      !wide_rows(args.type, args.input)) {
+  const ExpertsLora& lora = args.lora;
+  if (context.batch_invariant || routing.slots > expert_knobs.most_slots || args.k > kMaxWarps ||
+      !suits(args.gate_up, args.gate, args.type) || !suits(args.down, Gate::none, args.type) ||
+      !wide_rows(args.type, args.input) || !suits(lora, lora.gate) || !suits(lora, lora.up) ||
+      !suits(lora, lora.down)) {
     return false;
   }
-  Launch gate_up = divide(args, routing, false, context),
-         down = divide(args, routing, true, context);
-  if (max(gate_up.shape.shared_bytes, down.shape.shared_bytes) >=
-      device::traits(context).shared_bytes) {
-    return false;
-  }
-
-  const auto slot_rows = [&](int64_t columns) {
-    return scratch_rows(routing.slots, columns, size_of(args.type), context);
-  };
-  gate_up.pass.input = args.input;
-  gate_up.pass.out = down.pass.input = slot_rows(args.down.columns);
-  down.pass.out = args.out;
-  if (targets(args.lora, args.lora.gate)) {
-    gate_up.pass.addend = slot_rows(args.gate_up.rows);
-    launch(Deltas::of_gate_up(args, gate_up.pass.addend), routing, nullptr, context);
-  }
-  if (expert_knobs.only & 1) launch(gate_up, context);
-  if (targets(args.lora, args.lora.down)) {
-    down.pass.addend = slot_rows(args.down.rows);
-    launch(Deltas::of_down(args, down.pass.input, down.pass.addend, false), routing, nullptr,
-           context);
-  }
-  if (expert_knobs.only & 2) launch(down, context);
+  const Matrix gated = scratch_rows(routing.slots, args.down.columns, size_of(args.type), context);
+  if (expert_knobs.only & 1) launch_product<false>(args, routing, args.input, gated, context);
+  if (expert_knobs.only & 2) launch_product<true>(args, routing, gated, args.out, context);
   return true;
 }
 

@@ -9,8 +9,7 @@ namespace llm_kernels {
 bool try_streamed(const ExpertsArgs& args, const Routing& routing, Context& context);
 
 struct ExpertKnobs {
-  int most_slots = 32, ahead[2] = {0, 2}, release = 3, per_sm[2] = {1, 1}, only = 3, bulk[2] = {},
-      cross = 0, depth[2] = {2, 2};
+  int most_slots = 32, warps[2] = {0, 0}, cross = 0, only = 3, late = 1;
 };
 inline ExpertKnobs expert_knobs;
 

@@ -5,15 +5,18 @@
 
 namespace llm_kernels {
 
-// The two e4m3fn codes in the low half of `codes`, as two fp16 numbers. It is exact.
+// The two e4m3fn codes in a half of `codes`, as two fp16 numbers. It is exact.
+template <bool kHighHalf = false>
 DEVICE uint32_t widen_e4m3x2(uint32_t codes) {
   uint32_t pair;
 #if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(codes)));
+  uint16_t low, high;  // unlike a shift, this costs no instruction
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(codes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(kHighHalf ? high : low));
 #else
   // In an fp16's fields, a code's bits stand for its value over 256. Only NaN's code carries out of
   // its seven bits when one is added, and that carry fills the exponent.
-  const uint32_t spread = __byte_perm(codes, 0, 0x1404);
+  const uint32_t spread = __byte_perm(codes, 0, kHighHalf ? 0x3424 : 0x1404);
   const uint32_t magnitudes = spread >> 1 & 0x3F803F80;
   const uint32_t nans = (magnitudes + 0x00800080) & 0x40004000;
   constexpr uint32_t k256 = 0x5C005C00;
