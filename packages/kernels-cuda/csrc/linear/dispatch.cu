@@ -89,16 +89,17 @@ int tile_tokens_for(const Weight& weight, double mean_tokens, const Context& con
 }
 
 void launch(const Product& product, Context& context) {
+  if (try_streamed(product, product.weight.is_fp8(), context)) return;
   if (has_sm90(context) && launch_product_sm90(product, context)) return;
   launch_product_mma(product, context);
 }
 
 void launch(const LinearArgs& args, Context& context) {
-  if (try_streamed(args, context)) return;
-  if (suits_cublas(args, context)) return launch_cublas(args, context);
   const Matrix bias{const_cast<void*>(args.bias), 0};
   const Product product{args.out, args.input, args.input_scales, args.tokens, args.weight,
                         bias,     Matrix{},   args.gate,         args.type};
+  if (try_streamed(product, args.quantised, context)) return;
+  if (suits_cublas(args, context)) return launch_cublas(args, context);
   launch(AnyProduct{product, args.quantised, args.tokens}, context);
 }
 

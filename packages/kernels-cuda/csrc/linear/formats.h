@@ -2,7 +2,7 @@
 #pragma once
 
 #include "launch/linear.h"
-#include "portable/pack.h"
+#include "ptx/convert.h"
 
 namespace llm_kernels {
 
@@ -40,6 +40,11 @@ void with_format(const Weight& weight, Float type, Visit&& visit) {
 
 template <class T>
 constexpr Float kFloatOf = std::is_same_v<T, F16> ? Float::f16 : Float::bf16;
+
+// Two of a word's four fp8 codes, as fp16.
+DEVICE uint32_t widen_half(uint32_t codes, int half) {
+  return half ? widen_e4m3x2<true>(codes) : widen_e4m3x2(codes);
+}
 
 // Eight zero points of a weight that has none of its own.
 constexpr uint32_t kDefaultZeros = 0x88888888;

@@ -5,7 +5,8 @@
 
 namespace llm_kernels {
 
-// Streams the weights past a few tokens, or declines.
-bool try_streamed(const LinearArgs& args, Context& context);
+// Streams the weights past a few tokens, or declines. It takes any product, even one whose input
+// is yet to be `quantised` for an fp8 weight.
+bool try_streamed(const Product& product, bool quantised, Context& context);
 
 }  // namespace llm_kernels

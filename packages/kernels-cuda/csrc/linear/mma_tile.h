@@ -79,22 +79,23 @@ struct MmaTile {
 
     static DEVICE int row(int i) { return unsigned(device::thread()) / Rows::kChunks + i * kStep; }
 
-    // What lies past a row's `bytes` is filled with zeros.
-    DEVICE void start(Rows& to, int step, int bytes) const {
+    // What lies past `height` rows, or past a row's `bytes`, is filled with zeros.
+    DEVICE void start(Rows& to, int step, int bytes, int height = kHeight) const {
       const int chunk = unsigned(device::thread()) % Rows::kChunks;
       const int offset = (step * Rows::kChunks + chunk) * 16, size = clamp(bytes - offset, 0, 16);
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
-        cp_async_first<16>(to.at(row(i), chunk), rows[i] + (size ? offset : 0), size);
+        cp_async_first<16>(to.at(row(i), chunk), rows[i] + (size ? offset : 0),
+                           height == kHeight || row(i) < height ? size : 0);
       }
     }
   };
 
-  // Rows and tokens past the end repeat earlier ones, and their sums are dropped. With a gate, the
+  // Rows past the end repeat the last, and their sums are dropped. With a gate, the
   // tile's second half is the partners of its first.
   class Loader {
    public:
-    DEVICE Loader(const Product& product, Places places, int first_column) : product_(product) {
+    DEVICE Loader(const Product& product, Places places, int first_column) : product_(product), tokens_(places.count) {
       const Weight& weight = product.weight;
       const int width = int(width_of(weight, product.gate));
       const auto weight_row = [&](int row) {
@@ -126,7 +127,7 @@ struct MmaTile {
       const int columns = int(product_.weight.columns);
       codes_.start(stage.codes, step,
                    Format::kBits == 4 ? (columns + kRun - 1) / kRun * 16 : columns * kInputBytes);
-      input_.start(stage.input, step, columns * kInputBytes);
+      input_.start(stage.input, step, columns * kInputBytes, tokens_);
       if constexpr (Format::kFp8) start_fp8_scales(stage, step);
       if constexpr (Format::kBits == 4) start_group_scales(stage, step);
     }
@@ -169,6 +170,7 @@ struct MmaTile {
     }
 
     const Product& product_;
+    int tokens_;
     RowCopies<decltype(Stage::codes), kRows> codes_;
     RowCopies<decltype(Stage::input), kTokens> input_;
     int64_t scale_,
@@ -254,7 +256,7 @@ struct MmaTile {
 #pragma unroll
         for (int i = 0; i < 2 * M * 4; ++i) {
           const int step = i / 4 / M, m = i / 4 % M, word = i % 4;
-          weights[step][m][word] = widen_e4m3x2(codes[m][step * 2 + word % 2] >> word / 2 * 16);
+          weights[step][m][word] = widen_half(codes[m][step * 2 + word % 2], word / 2);
         }
 #pragma unroll
         for (int n = 0; n < N; n += 2) {
@@ -262,7 +264,7 @@ struct MmaTile {
           load_input(input, stage, n, chunk);
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            const uint32_t low = widen_e4m3x2(input[i]), high = widen_e4m3x2(input[i] >> 16);
+            const uint32_t low = widen_half(input[i], 0), high = widen_half(input[i], 1);
 #pragma unroll
             for (int m = 0; m < M; ++m) {
               multiply_add<T>(unscaled[m][n + i / 2], weights[i % 2][m], low, high);

@@ -9,20 +9,59 @@
 #pragma once
 
 #include "linear/decode.h"
+#include "linear/formats.h"
 #include "linear/product.h"
-#include "linear/stream_input.h"
+#include "ptx/load.h"
 #include "ptx/mma.h"
 
 namespace llm_kernels {
 
 constexpr int kTileRows = 16;
 
-// Whether the weight can be streamed. Its `order`, if any, is the caller's to apply.
+// A lane takes a chunk from each of a step's two pieces.
+constexpr int kStepBytes = 128, kPieces = 2;
+
+template <class Format>
+constexpr int kStepColumns = kStepBytes * 8 / Format::kBits;
+
+// Eight columns of a token, in the type that the tensor cores multiply.
+using InputVector = Pack<F16, 8>;
+
+// Of those, for a chunk of codes.
+template <class Format>
+constexpr int kChunkVectors = 16 / Format::kBits;
+
+// Where a token's 16 bytes number `i` lie in shared memory, so that the quads of two tokens read all
+// banks when each lane reads kEach of them. They stay within their 128 bytes, since cp.async is
+// several times slower if it has to scatter a line.
+template <int kEach>
+DEVICE int swizzled_input(unsigned token, unsigned i) {
+  return i ^ (kEach == 4 ? token % 2 * 2 + i / 8 % 2 : token % 2 * (kEach == 1 ? 4 : 1));
+}
+
+// The input in global memory.
+struct StreamSource {
+  Matrix matrix;  // its rows start on 16 bytes
+  int columns, tokens;
+  InputScales scales;  // with a group stride of 0 unless the weight has blocks
+  Float type;
+  bool quantised;
+
+  DEVICE const float* scale_of(int token, int step) const {
+    return scales.data + token * scales.token_stride + step * scales.group_stride;
+  }
+};
+
+// Eight fp8 codes.
+DEVICE InputVector widened(uint32_t low, uint32_t high) {
+  return {{widen_half(low, 0), widen_half(low, 1), widen_half(high, 0), widen_half(high, 1)}};
+}
+
 inline bool suits_stream(const Weight& weight, Gate gate, Float type) {
   const int64_t longest = max(max(weight.scale_group_stride, weight.zero_group_stride),
                               max(weight.scale_row_stride * weight.rows, weight.row_bytes));
   return suits_tiles(weight, gate, type) && weight.columns % (weight.is_fp8() ? 16 : 8) == 0 &&
-         longest < 1 << 28;
+         longest < 1 << 28 && !weight.order;
 }
 
 // Where an int4 group holds a whole piece, its scale goes on the fp32 sums and not on each weight.
@@ -43,8 +82,6 @@ class WeightStream {
   static constexpr int kHalfBytes = Format::kFp8 ? 4 : 8 * kScaleBytes;
 
  public:
-  using Input = StreamInput<Format, kTokens>;
-
   // [n][i] is of token 8 * n + 2 * fragment_part() + i % 2, and row 2 * fragment_row() + i / 2. They
   // have yet to be multiplied by kFactor, and by an fp8 row's scale.
   using Sums = float[N][4];
@@ -67,15 +104,14 @@ class WeightStream {
     uint32_t scales[kPieces], zeros[kPieces];
   };
 
-  constexpr WeightStream(const Weight& weight, int expert)
-      : codes_(static_cast<const char*>(weight.codes) + expert * weight.expert_bytes),
+  explicit WeightStream(const Weight& weight)
+      : codes_(static_cast<const char*>(weight.codes)),
         row_bytes_(uint32_t(weight.row_bytes)),
         last_(int(ceil_div(weight.columns * Format::kBits, 128) - 1)),
         steps_(last_ / 8 + 1),
         run_shift_(Format::kInt4 ? weight.group_shift - 5 : Format::kFp8 ? 3 : 0),
-        scales_(static_cast<const char*>(weight.scales) +
-                expert * weight.scale_expert_stride * kScaleBytes),
-        zeros_(weight.zeros ? weight.zeros + expert * weight.zero_expert_stride : nullptr),
+        scales_(static_cast<const char*>(weight.scales)),
+        zeros_(weight.zeros),
         scale_group_bytes_(uint32_t(weight.scale_group_stride * kScaleBytes)),
         other_bytes_(uint32_t(4 * (Format::kFp8 ? weight.scale_row_stride : weight.zero_group_stride))),
         blocks_(weight.format == WeightFormat::fp8_blocks),
@@ -100,27 +136,25 @@ class WeightStream {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = i * 4 + lane() / 8;
-      cp_async_in_line(&to.codes[row][lane() % 8 ^ swizzle(lane() / 8)],
+      cp_async_once(&to.codes[row][lane() % 8 ^ swizzle(lane() / 8)],
                        tile.codes[i / 2] + (step * kStepBytes + i % 2 * 4 * row_bytes_), present);
     }
     if constexpr (!Format::kPlain) {
       const uint64_t group = own_group(step);
-      cp_async_if<kHalfBytes>(copies_scales(), &to.scales[0][0] + lane() * kHalfBytes,
+      cp_async_once_if<kHalfBytes>(copies_scales(), &to.scales[0][0] + lane() * kHalfBytes,
                               tile.scales + group * scale_group_bytes_);
       if constexpr (Format::kInt4) {
-        cp_async_if<4>(copies_scales() && has_zeros(), &to.zeros[0][0] + lane() * 4,
+        cp_async_once_if<4>(copies_scales() && has_zeros(), &to.zeros[0][0] + lane() * 4,
                        tile.zeros + group * other_bytes_);
       }
     }
   }
 
   // Brings the same into L2. Unlike a copy, this may precede the wait for the previous kernel.
-  DEVICE void prefetch(const Tile& tile, int step, int mode = 0) const {
+  DEVICE void prefetch(const Tile& tile, int step) const {
     if (step * 8 + lane() % 8 <= last_) {
       const char* half = lane() % 2 ? tile.codes[1] : tile.codes[0];
-      const char* at = half + (step * kStepBytes + lane() / 2 % 2 * 4 * row_bytes_);
-      prefetch_l2(at);
-      if (mode) prefetch_l2((const char*)(uintptr_t(at) ^ 32));
+      prefetch_l2(half + (step * kStepBytes + lane() / 2 % 2 * 4 * row_bytes_));
     }
     if (!copies_scales()) return;
     const uint64_t group = own_group(step);
@@ -155,13 +189,10 @@ class WeightStream {
     return step;
   }
 
-  // `input_step` counts from the start of what `input` holds.
-  DEVICE void multiply(Sums& sums, const Step& loaded, const Input& input, int input_step) const {
-    const Codes* vectors[N];
-#pragma unroll
-    for (int n = 0; n < N; ++n) {
-      vectors[n] = input.lane_vectors(n * 8 + fragment_row()) + input_step * Input::kStepVectors;
-    }
+  // input.vector(n, piece, i) is vector i for this lane's chunk, of token 8 * n + fragment_row().
+  // For fp8, input.scale(n, i) is that of the token of Sums' [n][i].
+  template <class Input>
+  DEVICE void multiply(Sums& sums, const Step& loaded, const Input& input) const {
     Sums unscaled[kPieces] = {};
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
@@ -171,7 +202,7 @@ class WeightStream {
         const uint32_t high[] = {weights(0, 2), weights(1, 2), weights(0, 3), weights(1, 3)};
 #pragma unroll
         for (int n = 0; n < N; ++n) {
-          const Codes vector = vectors[n][(piece * Input::kLaneVectors + i) * 4];
+          const InputVector vector = input.vector(n, piece, i);
           multiply_add<T>(into[n], low, vector.words[0], vector.words[1]);
           multiply_add<T>(into[n], high, vector.words[2], vector.words[3]);
         }
@@ -183,7 +214,7 @@ class WeightStream {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           times_vector(unscaled[0], i, [&](int row, int w) {
-            return widen_e4m3x2(codes[row].words[2 * i + w / 2] >> w % 2 * 16);
+            return widen_half(codes[row].words[2 * i + w / 2], w % 2);
           });
         }
       } else {
@@ -201,9 +232,8 @@ class WeightStream {
       }
     }
     if constexpr (Format::kFp8) {
-      const float* tokens = input.scales(input_step) + 2 * fragment_part();
       add_scaled(sums, unscaled[0], [&](int n, int i) {
-        return device::float_of(loaded.scales[0]) * tokens[n * 8 + i % 2];
+        return device::float_of(loaded.scales[0]) * input.scale(n, i % 2);
       });
     }
   }

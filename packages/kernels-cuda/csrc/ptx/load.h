@@ -48,13 +48,29 @@ DEVICE void cp_async_first(void* to, const void* from, int bytes) {
   }
 }
 
-// Starts to copy 4, 8 or 16 bytes if `wanted`. A branch around it would cost several instructions.
+// The policy for what is read once, which L2 should drop before anything else.
+DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// cp_async_in_line() under that policy.
+DEVICE void cp_async_once(void* to, const void* from, bool present) {
+  const uint32_t address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(address),
+               "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0), "l"(evict_first())
+               : "memory");
+}
+
+// 4, 8 or 16 bytes under that policy, if `wanted`. A branch around it would cost more.
 template <int kSize>
-DEVICE void cp_async_if(bool wanted, void* to, const void* from) {
+DEVICE void cp_async_once_if(bool wanted, void* to, const void* from) {
   const uint32_t address = __cvta_generic_to_shared(to);
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.ca.shared.global [%0], [%1], %2; }" ::"r"(address),
-      "l"(__cvta_generic_to_global(from)), "n"(kSize), "r"(uint32_t{wanted})
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0;"
+      "  @p cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %2, %4; }" ::"r"(address),
+      "l"(__cvta_generic_to_global(from)), "n"(kSize), "r"(uint32_t{wanted}), "l"(evict_first())
       : "memory");
 }
 
