@@ -73,7 +73,7 @@ def assert_accurate(rig, got, compute, ratio=ERROR_RATIO):
     shown = f"worst at {worst}: {got[worst].item()} for {exact[worst].item()}"
     assert error.max() <= 2 * allowed.abs().max() + outlier, shown
     times = float(error.norm() / allowed.norm())
-    assert error.norm() <= ratio * allowed.norm() + outlier, f"{times:.2f} times; {shown}"
+    assert error.norm() <= (ratio * allowed.norm()).hypot(outlier), f"{times:.2f} times; {shown}"
 
 
 def quantised(x, weight, scale=None):
