@@ -8,8 +8,8 @@
 
 namespace llm_kernels::cpu::LLM_KERNELS_ISA {
 
-// The zero points of 8 rows share a word. 1,024 columns make the sum across lanes 3% of the work,
-// and keep the decoded rows of a register tile in the L1 cache.
+// The zero points of 8 rows share a word. At 1,024 columns the decoded rows of a register tile
+// take 16 KB of the L1 cache, and a sum across lanes follows over a hundred multiply-adds.
 constexpr int64_t kPanelRows = 8, kPanelDepth = 1024;
 
 struct Panel {
