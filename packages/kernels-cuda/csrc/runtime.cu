@@ -66,6 +66,11 @@ const Traits& traits(const Context& context) {
   return once_per_device(context.device, [&] { return inspect(context.device); });
 }
 
+bool launches_early(const Context& context) {
+  return traits(context).overlaps_launches() && context.early_launch &&
+         StreamEnd(static_cast<cudaStream_t>(context.stream)).favours_early_launch();
+}
+
 void Entry::launch(const void* argument, const Shape& shape, const Context& context) {
   const Traits& gpu = traits(context);
   expect_at_most(INT32_MAX, shape.blocks);

@@ -26,6 +26,9 @@ struct Traits {
 // Throws if this library holds no code for the GPU.
 const Traits& traits(const Context& context);
 
+// Whether the next launch may start while the kernel before it still runs.
+bool launches_early(const Context& context);
+
 struct Shape {
   int64_t blocks;
   int threads;

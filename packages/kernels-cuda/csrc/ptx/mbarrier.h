@@ -15,6 +15,19 @@ constexpr int kMaxCluster = 8;  // blocks; every GPU with clusters takes this ma
 
 DEVICE uint32_t shared_address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
+// A launch without clusters has one for each block.
+DEVICE int cluster_index() {
+  int index = 0;
+  LLM_KERNELS_ON_SM90("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+DEVICE int rank_in_cluster() {
+  int rank = 0;
+  LLM_KERNELS_ON_SM90("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
 // Follows Mbarrier::init(). It orders nothing else, so it does not wait on L2.
 DEVICE void sync_cluster() {
   device::sync_warp();
@@ -143,6 +156,25 @@ class Mbarrier {
 
  private:
   uint64_t state_;
+};
+
+// An array of mbarriers in this block, or with `block` not negative in that one of the cluster.
+class ClusterMbarriers {
+ public:
+  DEVICE ClusterMbarriers(Mbarrier* first, int block) : address_(shared_address(first)) {
+    if (block < 0) return;
+    LLM_KERNELS_ON_SM90("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address_) : "r"(block));
+  }
+
+  DEVICE void arrive_if([[maybe_unused]] bool wanted, [[maybe_unused]] int index) const {
+    LLM_KERNELS_ON_SM90(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+            "r"(address_ + index * uint32_t(sizeof(Mbarrier))),
+        "r"(int(wanted)) : "memory");
+  }
+
+ private:
+  uint32_t address_;
 };
 
 }  // namespace llm_kernels

@@ -27,14 +27,14 @@ DEVICE void load_matrices(uint32_t (&words)[4], const void* row) {
 #undef LLM_KERNELS_LDMATRIX
 }
 
-// stmatrix, the reverse of that. From sm_90 on.
+// stmatrix, the reverse of that. From sm_90 on. All lanes agree on `wanted`, which costs no branch.
 template <bool kTransposed = false>
-DEVICE void store_matrices(void* row, const uint32_t (&words)[4]) {
+DEVICE void store_matrices(void* row, const uint32_t (&words)[4], bool wanted = true) {
   const uint32_t address = __cvta_generic_to_shared(row);
-#define LLM_KERNELS_STMATRIX(modifier)                                    \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier                   \
-               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),      \
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) \
+#define LLM_KERNELS_STMATRIX(modifier)                                                           \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p stmatrix.sync.aligned.m8n8.x4" modifier \
+               ".shared.b16 [%0], {%1, %2, %3, %4}; }" ::"r"(address),                           \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(int(wanted))      \
                : "memory")
   if constexpr (kTransposed) {
     LLM_KERNELS_STMATRIX(".trans");

@@ -6,51 +6,41 @@
 
 namespace llm_kernels {
 
-ProductParams product_params(const Product& product, const ProductPlan& plan,
-                             const Context& context) {
+ProductParams::ProductParams(const Product& given, const ProductPlan& chosen,
+                             const Context& context)
+    : plan(chosen), layout(given.weight, chosen), product(given), input{} {
   const Weight& weight = product.weight;
   const ProductShape shape{weight.format, plan.tokens};
-  const int halves = product.gate == Gate::none ? 1 : 2, width = weight.rows / halves;
-  const int64_t input_size = weight.is_fp8() ? 1 : 2;
-  const int64_t row_bytes =
-      weight.is_4_bit() ? round_up(weight.columns, kRun) / 2 : weight.columns * input_size;
-  const TensorMap<4> weights(static_cast<const uint8_t*>(weight.codes), row_bytes,
-                             {{width, weight.row_bytes, kSlabRows / halves},
-                              {halves, width * weight.row_bytes, halves},
-                              {weight.experts, weight.experts > 1 ? weight.expert_bytes : 0, 1}},
-                             context, shape.box_bytes());
-  TensorMap<2> input{};
-  const bool grouped = product.groups.tiles != nullptr;
-  const int piece = grouped ? min(plan.tokens / 2, 32) : plan.tile_tokens / plan.sharers;
-  const int stride = product.input.stride * input_size;
-  if (!product.groups.input_rows) {
-    input =
-        TensorMap<2>(static_cast<const uint8_t*>(product.input.data), weight.columns * input_size,
-                     {{product.tokens, product.tokens > 1 ? stride : 0, piece}}, context);
+  grouped = product.groups.tiles, gathers = product.groups.input_rows;
+  gated = product.gate != Gate::none;
+  band_tiles = Divisor(band_height(product, plan));
+  band_items = Divisor(band_tiles.value() * row_sets(product, plan));
+  tokens = product.tokens;
+  boxes = box_count(product, plan), split_boxes = ceil_div(boxes, plan.splits);
+  if (plan.splits > 1) product.groups.counter = nullptr;
+
+  const int halves = gated ? 2 : 1, input_size = weight.is_fp8() ? 1 : 2;
+  width = weight.rows / halves, slab_width = kSlabRows / halves;
+  input_bytes = weight.columns * input_size;
+  weights = TensorMap<4>(static_cast<const uint8_t*>(weight.codes),
+                         weight.is_4_bit() ? round_up(weight.columns, kRun) / 2 : input_bytes,
+                         {{width, weight.row_bytes, slab_width},
+                          {halves, width * weight.row_bytes, halves},
+                          {weight.experts, weight.expert_bytes, 1}},
+                         context, shape.box_bytes());
+
+  const int64_t stride = product.input.stride * input_size;
+  input_stride = stride / 16;
+  piece_tokens = grouped ? min(plan.tokens / 2, 32) : plan.tile_tokens / plan.sharers;
+  if (!gathers) {
+    input = TensorMap<2>(static_cast<const uint8_t*>(product.input.data), input_bytes,
+                         {{tokens, stride, piece_tokens}}, context);
   }
-  const int token_tiles = ceil_div(product.tokens, plan.tile_tokens),
-            boxes = box_count(product, plan);
-  const bool in_bands = grouped ? plan.tokens >= 128 : token_tiles > 1;
-  ProductParams params{weights,
-                       input,
-                       plan,
-                       ProductLayout(weight, plan),
-                       Divisor(plan.cluster_blocks()),
-                       Divisor(row_sets(product, plan)),
-                       in_bands ? KNOB(band, 8) : 1,
-                       token_tiles,
-                       boxes,
-                       int(ceil_div(boxes, plan.splits)),
-                       width,
-                       kSlabRows / halves,
-                       piece,
-                       int(weight.columns * input_size),
-                       uint32_t(stride / 16),
-                       KNOB(prefetch, 0) * 1024 / (plan.slabs * kSlabRows * shape.box_bytes()),
-                       product.groups.input_rows && KNOB(fence, 1),
-                       product};
-  if (plan.splits > 1 || !KNOB(counter, 1)) params.product.groups.counter = nullptr;
-  return params;
+
+  const bool known = !grouped || product.groups.settled;
+  prefetch_bytes = known && device::launches_early(context)
+                       ? KNOB(prefetch, 64) * 1024 / (plan.slabs * kSlabRows)
+                       : 0;
 }
 
 void launch_planned(const Product& product, const ProductPlan& plan, Context& context) {
@@ -67,8 +57,8 @@ int sm90_tile_tokens(const Weight&, double mean_tokens) {
 
 bool launch_product_sm90(const Product& product, Context& context) {
   const Weight& weight = product.weight;
-  // A warp's 16 rows have one scale.
-  if (weight.format == WeightFormat::fp8_blocks && product.gate != Gate::none && weight.rows % 32)
+  // Each half of a slab has one scale.
+  if (weight.format == WeightFormat::fp8_blocks && product.gate != Gate::none && weight.rows % 64)
     return false;
   // A gather copies whole chunks of 16 bytes, and counts them in 32 bits.
   const int chunk = weight.is_fp8() ? 16 : 8;
@@ -76,8 +66,8 @@ bool launch_product_sm90(const Product& product, Context& context) {
       (weight.columns % chunk || product.input.stride / chunk > UINT32_MAX / product.tokens))
     return false;
   // Bytes along a row, and from one to the next, count in 31 bits.
-  if (std::max({weight.columns, product.input.stride, weight.scale_group_stride,
-                weight.zero_group_stride}) >= 1 << 29)
+  if (std::max({weight.columns, product.input.stride, product.out.stride, product.addend.stride,
+                weight.scale_group_stride, weight.zero_group_stride}) >= 1 << 29)
     return false;
   const ProductPlan plan =
       ProductRule(product, device::traits(context), context.batch_invariant).best();

@@ -1,56 +1,66 @@
 // Hopper's product: a block's first warpgroup loads, and each of the others multiplies.
 #pragma once
 
-#include "sm90/product_epilogue.h"
-#include "sm90/product_mainloop.h"
 #include "sm90/product_producer.h"
+#include "sm90/product_slab_epilogue.h"
+#include "sm90/product_slab_loop.h"
+#include "sm90/product_token_epilogue.h"
 
 namespace llm_kernels {
 
 template <class T, WeightFormat kFormat, int kTokens>
 struct WgmmaProduct : Kernel {
   using Shared = ProductShared<T, kFormat, kTokens>;
-  static constexpr int kThreads = (1 + Shared::kShape.max_consumers()) * kWarpgroup;
-  static constexpr int kResidentBlocks = 1;
-  static constexpr bool kMovesRegisters = kTokens == 256 || (kTokens == 128 && Shared::k4Bit);
-  static constexpr int kProducerRegisters = 56, kConsumerRegisters = kTokens == 256 ? 224 : 152;
-  static_assert(sizeof(Shared) <= product_header_bytes(Shared::kShape));
+  using Loop = std::conditional_t<Shared::kTokensLeft, TokenLoop<Shared>, SlabLoop<Shared>>;
+  using Epilogue =
+      std::conditional_t<Shared::kTokensLeft, TokenEpilogue<Shared>, SlabEpilogue<Shared>>;
+  static constexpr int kConsumers = Shared::kShape.consumers(Shared::kShape.max_boxes());
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroup, kResidentBlocks = 1;
+  static constexpr bool kMovesRegisters = kTokens >= 128;
+  static constexpr int kProducerRegisters = 56, kConsumerRegisters = kConsumers == 2 ? 224 : 152;
+  static_assert(sizeof(Shared) <= Shared::kShape.header_bytes());
   ProductParams p;
 
-  // The consumers have nothing to do until the first stage lands, and ask L2 for the next ones.
-  DEVICE void prefetch(const ClusterPlace& place, int consumer) const {
-    if (p.prefetch_boxes == 0 || (p.grouped() && !p.product.groups.settled)) return;
-    const Work work = Work::of(place.cluster, p, place);
-    const BoxPlace box(consumer, p.plan.slabs);
+  // While the previous kernel still runs, the consumers ask L2 for the first boxes.
+  DEVICE void prefetch(const ClusterPlace& place) const {
+    constexpr int kLineBytes = 128;
+    const Work work = Work::of(cluster_index(), p, place);
     const Weight& weight = p.product.weight;
-    const int thread = device::thread() % kWarpgroup;
-    const int row = p.weight_row(work.first_slab + box.slab, thread / 2);
-    if (work.count == 0 || row < 0) return;
-    const char* codes = static_cast<const char*>(weight.codes) + work.expert * weight.expert_bytes +
-                        row * weight.row_bytes;
-    const int end = min(place.first_box + p.prefetch_boxes, min(place.end_box, p.boxes - 1));
+    const int first = place.first_box * Shared::kBoxBytes;
+    const int end =
+        min(first + p.prefetch_bytes, min(place.end_box, p.boxes - 1) * Shared::kBoxBytes);
 #pragma unroll 1
-    for (int at = place.first_box * Shared::kBoxBytes + (2 * box.part + thread % 2) * 128;
-         at < end * Shared::kBoxBytes; at += 2 * p.plan.parts * 128) {
-      prefetch_l2(codes + at);
+    for (int i = device::thread() - kWarpgroup; i < 2 * p.plan.slabs * kSlabRows;
+         i += device::threads() - kWarpgroup) {
+      const int row = p.weight_row(work.first_slab + i / (2 * kSlabRows), i / 2 % kSlabRows);
+      if (work.count <= 0 || row < 0) continue;
+      const char* codes = static_cast<const char*>(weight.codes) +
+                          work.expert * weight.expert_bytes + row * weight.row_bytes;
+#pragma unroll 1
+      for (int at = first + i % 2 * kLineBytes; at < end; at += 2 * kLineBytes)
+        prefetch_l2(codes + at);
     }
   }
 
-  DEVICE void consume(Shared& shared, int consumer) const {
+  DEVICE void consume(Shared& shared, int own_warp) const {
+    const int consumer = own_warp / kWarpgroupWarps;
+    if (consumer == 0 && elect_one()) shared.init(p, own_warp);
+    meet_initialised(p);
     const ClusterPlace place(p);
-    prefetch(place, consumer);
-    ProductMainloop<Shared> mainloop(p, shared, place, consumer);
-    ProductEpilogue<Shared> epilogue(p, shared, place, consumer);
+    if (p.prefetch_bytes > 0) prefetch(place);
+    Loop loop(p, shared, place, consumer);
+    Epilogue epilogue(p, shared, place, consumer);
     if (p.plan.cluster_blocks() > 1) await_cluster();
     for (typename Shared::Jobs::Cursor at;; at.advance()) {
       const auto& job = shared.jobs.wait(at);
       const int count = device::shuffle(job.work.count, 0);
-      if (count == 0) return;
+      if (count == Work::kEnd) return;
       STAMP(4);
-      float sums[kTokens / 2];
-      mainloop.multiply(sums, count);
+      typename Loop::Sums sums;
+      loop.multiply(sums, count);
       STAMP(7);
-      epilogue.finish(sums, job, Work(job.work));
+      shared.jobs.await_operands(at);
+      epilogue.finish(sums, job, Work{0, job.work.first, count, job.work.first_slab});
       STAMP(10);
       shared.jobs.release(at);
     }
@@ -58,34 +68,27 @@ struct WgmmaProduct : Kernel {
 
   DEVICE void operator()(Shared& shared) const {
     STAMP(0);
-    const int warpgroup = device::shuffle(warp() / kWarpgroupWarps, 0);
-    if (warpgroup == 0) shared.init(p);
-    if (device::thread() == kWarpgroup) prefetch_map(p.weights);
-    if (device::thread() == kWarpgroup + device::kWarp && !p.gathers()) prefetch_map(p.input);
-    device::barrier();
-    if (p.plan.cluster_blocks() > 1) arrive_in_cluster();
-    if (warpgroup == 0) {
+    const int own_warp = device::shuffle(warp(), 0);
+    if (own_warp < kWarpgroupWarps) {
       if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
-      ProductProducer<Shared>(p, shared).run();
+      ProductProducer<Shared>(p, shared, own_warp).run();
     } else {
       if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
-      consume(shared, warpgroup - 1);
+      consume(shared, own_warp - kWarpgroupWarps);
     }
   }
 };
 
-ProductParams product_params(const Product& product, const ProductPlan& plan,
-                             const Context& context);
-
 template <WeightFormat kFormat>
 void launch_format(const Product& product, const ProductPlan& plan, Context& context) {
-  const ProductParams params = product_params(product, plan, context);
+  const ProductParams params(product, plan, context);
   with_half_type(product.type, [&](auto element) {
     const auto launch_if = [&](auto tokens) {
       using Chosen = WgmmaProduct<decltype(element), kFormat, decltype(tokens)::value>;
       if (plan.tokens != tokens) return;
+      const int consumers = Chosen::Shared::kShape.consumers(plan.slabs * plan.parts);
       const device::Shape shape{
-          int64_t{plan.clusters} * plan.cluster_blocks(), (1 + plan.consumers()) * kWarpgroup,
+          int64_t{plan.clusters} * plan.cluster_blocks(), (1 + consumers) * kWarpgroup,
           sizeof(typename Chosen::Shared) + params.layout.bytes, plan.cluster_blocks()};
       device::launch(Chosen{{}, params}, shape, context);
     };

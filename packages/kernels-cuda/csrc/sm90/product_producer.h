@@ -20,40 +20,51 @@ class ProductProducer {
   enum Role { kWeights, kInput, kJobs, kScales };
 
  public:
-  DEVICE ProductProducer(const ProductParams& params, Shared& shared)
-      : p_(params), shared_(shared), place_(params), role_(device::shuffle(warp(), 0)) {}
+  DEVICE ProductProducer(const ProductParams& params, Shared& shared, int role)
+      : p_(params), shared_(shared), place_(params), role_(role) {}
 
   DEVICE void run() {
-    const bool known_early = !p_.grouped() || p_.product.groups.settled;
-    if (p_.plan.sharers > 1) await_cluster();
-    if (!known_early) await_inputs();
-    JobCursor job;
-    for (int item = place_.cluster, turn = 0;; item = next_item(item, turn ^= 1), job.advance()) {
-      const Work work = Work::of(item, p_, place_);
-      STAMP(1);
-      if (known_early && item == place_.cluster) await_inputs();
-      if (role_ == kJobs) post(work, job);
-      if (work.count == 0) break;
-      if (role_ == kWeights) {
-        copy_weights(work);
-      } else if (role_ == kScales) {
-        if constexpr (Shared::k4Bit) copy_group_scales(work);
-        if constexpr (kFormat == WeightFormat::fp8_blocks) copy_block_scales(work);
-      } else if (p_.gathers()) {
-        gather_input(work);
-      } else if (role_ == kInput) {
-        copy_input(work);
-      }
-      STAMP(3);
+    if (role_ == kJobs && elect_one()) {
+      prefetch_map(p_.weights);
+      if (!p_.gathers) prefetch_map(p_.input);
     }
+    if (p_.grouped && !p_.product.groups.settled) device::await_previous();
+    int item = cluster_index();
+    Work work = Work::of(item, p_, place_);
+    meet_initialised(p_);
+    if (p_.plan.sharers > 1) await_cluster();
+    await_inputs();
+    STAMP(1);
+    JobCursor job;
+    for (int turn = 0; work.count != Work::kEnd; turn ^= 1) {
+      if (work.count > 0) load(work, job), job.advance();
+      item = next_item(item, turn);
+      work = Work::of(item, p_, place_);
+    }
+    if (role_ == kJobs) post(work, job);
     // The other sharers' consumers still arrive here.
     if (p_.plan.sharers == 1 || role_ != kWeights) return;
-    for (int i = 0; i < p_.plan.stages; ++i, at_.advance(p_.plan.stages)) {
+    for (int i = 0; i < p_.plan.stages; ++i, at_.advance(p_)) {
       shared_.empty[at_.stage].wait(at_.parity ^ 1);
     }
   }
 
  private:
+  DEVICE void load(const Work& work, JobCursor job) {
+    if (role_ == kWeights) return copy_weights(work);
+    if (role_ == kScales) {
+      if constexpr (Shared::k4Bit) copy_group_scales(work);
+      if constexpr (Shared::kBlockScales) copy_block_scales(work);
+      return;
+    }
+    if (role_ == kJobs) {
+      copy_operands(work, post(work, job));
+      commit_cp_async(shared_.jobs.operands[job.stage]);
+    }
+    if (p_.gathers) return gather_input(work);
+    if (role_ == kInput) copy_input(work);
+  }
+
   DEVICE int next_item(int item, int turn) {
     int32_t* counter = p_.product.groups.counter;
     if (!counter) return item + p_.plan.clusters;
@@ -68,9 +79,9 @@ class ProductProducer {
 #pragma unroll 1
     for (int box = place_.first_box; box < place_.end_box; box += p_.plan.parts) {
       shared_.empty[at_.stage].wait(at_.parity ^ 1);
-      fill(box, min(p_.plan.parts, place_.end_box - box),
-           shared_.dynamic(at_.stage * p_.layout.stage_bytes), shared_.full[at_.stage]);
-      at_.advance(p_.plan.stages);
+      fill(box, min(p_.plan.parts, place_.end_box - box), shared_.dynamic(at_.offset),
+           shared_.full[at_.stage]);
+      at_.advance(p_);
     }
   }
 
@@ -83,7 +94,7 @@ class ProductProducer {
   // The input's row for one of the tile's tokens. Those past the end repeat the last.
   DEVICE uint32_t input_row(const Work& work, int token) const {
     const int place = work.first + min(token, work.count - 1);
-    return p_.gathers() ? p_.product.groups.input_rows[place] : place;
+    return p_.gathers ? p_.product.groups.input_rows[place] : place;
   }
 
   DEVICE void copy_weights(const Work& work) {
@@ -109,7 +120,7 @@ class ProductProducer {
     const int piece = p_.piece_tokens, sharers = p_.plan.sharers;
     int tokens = sharers * piece;
     while (tokens < work.count) tokens += piece;
-    const uint32_t blocks = ((1 << sharers) - 1) << place_.split * sharers;
+    const uint32_t blocks = 3 << 2 * place_.split;
     each_stage([&](int box, int parts, char* stage, Mbarrier& full) {
       if (!elect_one()) return;
       full.arrive_expect_tx(parts * kInputs * tokens * kSwizzleBytes);
@@ -170,7 +181,7 @@ class ProductProducer {
   DEVICE LaneRows lane_rows(const Work& work) const {
     const BoxPlace box(lane() / 8, p_.plan.slabs);
     const int row = p_.weight_row(work.first_slab + box.slab, lane() % 8 * 8);
-    return {row < 0 ? kMaxConsumers : box.part, row};
+    return {row < 0 ? kMaxBoxes : box.part, row};
   }
 
   // A group past the weight's end gets a scale of 0.
@@ -214,7 +225,7 @@ class ProductProducer {
     const float* scales =
         static_cast<const float*>(weight.scales) + work.expert * weight.scale_expert_stride +
         own.row / kFp8Block * weight.scale_row_stride + own.part * weight.scale_group_stride;
-    const int own_part = lane() % 2 ? kMaxConsumers : own.part;
+    const int own_part = lane() % 2 ? kMaxBoxes : own.part;
     const float* tokens[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
@@ -225,7 +236,7 @@ class ProductProducer {
       float* to = reinterpret_cast<float*>(stage + p_.layout.scales_at);
       if (own_part < parts)
         cp_async_first<4>(to + lane() / 2, scales + box * weight.scale_group_stride, 4);
-      to += Shared::kTokenScalesAt + scale_place(lane());
+      to += kTokenScalesAt + scale_place(lane());
       int64_t offset = box * input.group_stride;
 #pragma unroll 1
       for (int left = parts; left > 0; --left, to += kTokens, offset += input.group_stride) {
@@ -239,11 +250,13 @@ class ProductProducer {
     });
   }
 
-  DEVICE void post(const Work& work, JobCursor at) const {
+  DEVICE typename Shared::Job& post(const Work& work, JobCursor at) const {
     auto& job = shared_.jobs.await_empty(at);
-    if (lane() == 0) job.work = work;
-    if (work.count > 0) copy_operands(work, job);
-    shared_.jobs.commit(at);
+    if (lane() == 0) {
+      job.work = work;
+      shared_.jobs.full[at.stage].arrive();
+    }
+    return job;
   }
 
   DEVICE void copy_operands(const Work& work, typename Shared::Job& job) const {

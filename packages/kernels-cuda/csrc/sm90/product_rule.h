@@ -19,11 +19,13 @@ class ProductRule {
       const int tile = tile_tokens(tokens);
       if (tile > tokens || (tokens > 16 && tile <= tokens / 2)) continue;
       if (!grouped() && tokens < 128 && product_.tokens > 4 * tokens) continue;
-      const int most = ProductShape{product_.weight.format, tokens}.max_consumers();
+      const ProductShape shape{product_.weight.format, tokens};
+      const int most = shape.max_boxes();
       const bool divides = tokens < 256 && !batch_invariant_;
-      for (int slabs = 1; slabs <= most; ++slabs) {
-        for (int parts = 1; parts <= (divides ? most / slabs : 1); ++parts) {
-          for (int sharers = 1; sharers <= (grouped() || tokens < 64 ? 1 : 4); sharers *= 2) {
+      for (int slabs = shape.tokens_left() && tokens == 256 ? 2 : 1; slabs <= most; ++slabs) {
+        for (int parts = 1; parts <= (divides && !shape.tokens_left() ? most / slabs : 1);
+             ++parts) {
+          for (int sharers = 1; sharers <= (grouped() || tokens < 64 ? 1 : 2); sharers *= 2) {
             for (int splits = 1; splits <= (divides ? 8 / sharers : 1); ++splits) {
               ProductPlan plan{tokens, grouped() ? tile : int(round_up(tile, 8 * sharers)),
                                slabs,  parts,
@@ -48,7 +50,7 @@ class ProductRule {
   int64_t items(const ProductPlan& plan) const {
     const int64_t tiles =
         grouped() ? product_.groups.max_tiles : ceil_div(product_.tokens, plan.tile_tokens);
-    return tiles * row_sets(product_, plan);
+    return round_up(tiles, band_height(product_, plan)) * row_sets(product_, plan);
   }
 
  private:
@@ -72,7 +74,7 @@ class ProductRule {
     if (plan.splits > 1 && all * plan.cluster_blocks() > 2 * gpu_.cores) return false;
     plan.clusters = plan.splits > 1 ? all : min<int64_t>(all, resident_clusters(plan));
     const ProductLayout layout(product_.weight, plan);
-    const int room = int(gpu_.shared_bytes) - 16 - product_header_bytes(shape) - layout.bytes;
+    const int room = int(gpu_.shared_bytes) - 16 - shape.header_bytes() - layout.bytes;
     const int64_t needed = ceil_div(split_boxes, plan.parts) * ceil_div(all, plan.clusters);
     plan.stages = min<int64_t>(min(room / layout.stage_bytes, kMaxStages), max<int64_t>(needed, 2));
     return plan.stages >= 2;

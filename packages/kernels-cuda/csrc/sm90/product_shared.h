@@ -16,82 +16,90 @@ namespace llm_kernels {
 constexpr int kWarpgroupWarps = kWarpgroup / device::kWarp;
 
 // Named barriers. A slab adds its number to each of the first three.
-enum ProductBarrier { kResultsStaged = 1, kPartsWritten = 5, kPartsRead = 9, kItemDrawn = 13 };
+enum ProductBarrier {
+  kResultsStaged = 1,
+  kPartsWritten = 5,
+  kPartsRead = 9,
+  kItemDrawn = 13,
+  kInitialised = 14
+};
 
+// What the first loads need comes first, so that it is fetched together.
 struct ProductParams {
-  TensorMap<4> weights;  // bytes, rows of a half, halves, experts
-  TensorMap<2> input;    // bytes, tokens; unless they are gathered
   ProductPlan plan;
-  ProductLayout layout;
   // An item is a tile of tokens and the rows of a cluster. Items run through a band of tiles before
   // they go on to the next rows, so that blocks at work together share both operands in L2.
-  Divisor cluster_blocks, row_sets;
-  int band, token_tiles;
-  int boxes, split_boxes;  // in a slab, and in each split of it
-  int width, slab_width;   // of the result
-  int piece_tokens;        // in one copy of the input
-  int input_bytes;         // of a row
-  uint32_t input_stride;   // in chunks of 16 bytes
-  int prefetch_boxes, fence;
+  Divisor band_items, band_tiles;
+  int tokens, boxes, split_boxes;  // the last two of a slab, and of each split of it
+  int width, slab_width;           // of the result
+  int piece_tokens;                // in one copy of the input
+  bool grouped, gathers, gated;
+  ProductLayout layout;
+  int prefetch_bytes;     // of each row, ahead of the wait for the previous kernel
+  int input_bytes;        // of a row
+  uint32_t input_stride;  // in chunks of 16 bytes
   Product product;
+  TensorMap<4> weights;  // bytes, rows of a half, halves, experts
+  TensorMap<2> input;    // bytes, tokens; unless they are gathered
 
-  DEVICE bool gated() const { return product.gate != Gate::none; }
-  DEVICE bool grouped() const { return product.groups.tiles != nullptr; }
-  DEVICE bool gathers() const { return product.groups.input_rows != nullptr; }
+  ProductParams(const Product& product, const ProductPlan& plan, const Context& context);
 
   // The weight's row for one of a slab's, or -1 past the end.
   DEVICE int weight_row(int slab, int row) const {
-    const bool up = gated() && row >= kSlabRows / 2;
-    const int column = slab * slab_width + row - up * (kSlabRows / 2);
-    return column < width ? column + up * width : -1;
+    const int column = slab * slab_width + (row & (slab_width - 1));
+    return column >= width ? -1 : row >= slab_width ? column + width : column;
   }
 };
 
 // A block's place in its cluster.
 struct ClusterPlace {
-  int cluster, split, sharer, first_box, end_box;
+  int split, sharer, first_box, end_box;
 
   explicit DEVICE ClusterPlace(const ProductParams& p) {
-    const auto [whole, rank] = p.cluster_blocks.divide(device::block());
-    cluster = whole, split = rank >> p.plan.sharers / 2, sharer = rank & (p.plan.sharers - 1);
+    const int rank = rank_in_cluster(), shares = p.plan.sharers - 1;
+    split = rank >> shares, sharer = rank & shares;
     first_box = split * p.split_boxes, end_box = min(first_box + p.split_boxes, p.boxes);
   }
 };
 
-// A consumer's, or its box's, place in a block.
+// A box's place in a stage.
 struct BoxPlace {
   int slab, part;
 
-  DEVICE BoxPlace(int consumer, int slabs) {
-    part = (consumer >= slabs) + (consumer >= 2 * slabs) + (consumer >= 3 * slabs);
-    slab = consumer - part * slabs;
+  DEVICE BoxPlace(int box, int slabs) {
+    part = slabs == 1 ? box : slabs == 2 ? box / 2 : box >= slabs ? kMaxBoxes : 0;
+    slab = box - part * slabs;
   }
 };
 
-// A block's share of an item. With no tokens, there is no more.
+// A block's share of an item. The last band is padded with items that have no tokens.
 struct alignas(16) Work {
+  static constexpr int kEnd = -1;  // as the count: there are no more
   int expert, first, count, first_slab;
 
   static DEVICE Work of(int item, const ProductParams& p, const ClusterPlace& place) {
-    const Groups& groups = p.product.groups;
-    const int tiles = p.grouped() ? *groups.tile_count : p.token_tiles;
-    auto [tile, row_set] = p.row_sets.divide(item);
-    const bool past_end = tile >= tiles;
-    if (p.band > 1 && !past_end) {
-      const unsigned first = unsigned(tile) / p.band * p.band;
-      const unsigned height = min<unsigned>(p.band, tiles - first);
-      const unsigned in_band = item - first * int(p.row_sets.value());
-      row_set = in_band / height, tile = first + in_band % height;
+    const auto [band, in_band] = p.band_items.divide(item);
+    const auto [row_set, in_column] = p.band_tiles.divide(in_band);
+    const int first_tile = band * int(p.band_tiles.value()), tile = first_tile + in_column;
+    const int first_slab = (row_set * p.plan.sharers + place.sharer) * p.plan.slabs;
+    if (!p.grouped) {
+      const int height = p.plan.tile_tokens, first = tile * height;
+      const bool ended = first_tile * height >= p.tokens;
+      return {0, first, ended ? kEnd : clamp(p.tokens - first, 0, height), first_slab};
     }
-    const int first = tile * p.plan.tile_tokens;
-    ExpertTile found{0, first, min(p.plan.tile_tokens, int(p.product.tokens) - first)};
-    if (p.grouped() && !past_end) found = groups.tiles[tile];
-    return {found.expert, found.first, past_end ? 0 : found.count,
-            (row_set * p.plan.sharers + place.sharer) * p.plan.slabs};
+    const Groups& groups = p.product.groups;
+    const ExpertTile found = groups.tiles[min(tile, groups.max_tiles - 1)];
+    const int tiles = *groups.tile_count;
+    return {found.expert, found.first,
+            first_tile >= tiles ? kEnd
+            : tile >= tiles     ? 0
+                                : found.count,
+            first_slab};
   }
 };
 
-// Where a token's scale stands among those of a tile: a lane's four of each unit are adjacent.
+// Where a token's scale stands among those of a tile. With the weight on the left, a lane's four of
+// each unit are then adjacent.
 DEVICE int scale_place(int token) { return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2; }
 
 template <class Element, WeightFormat kWeights, int kTileTokens>
@@ -102,11 +110,12 @@ struct alignas(8 * kSwizzleBytes) ProductShared {
   static constexpr ProductShape kShape{kFormat, kTokens};
   static constexpr bool kFp8 = kShape.is_fp8(), k4Bit = kShape.is_4_bit();
   static constexpr bool kRowScales = kFormat == WeightFormat::fp8;
-  static constexpr int kRows = kShape.max_consumers() * kSlabRows, kJobs = kShape.jobs();
+  static constexpr bool kBlockScales = kFormat == WeightFormat::fp8_blocks;
+  static constexpr bool kTokensLeft = kShape.tokens_left();
+  static constexpr int kRows = kShape.max_boxes() * kSlabRows, kJobs = kShape.jobs();
   static constexpr int kBoxBytes = kShape.box_bytes(), kBoxColumns = kShape.box_columns();
   static constexpr int kInputBytes = kShape.input_bytes(), kInputs = kShape.inputs_per_box();
-  // With blocks, a stage's scales are one for each consumer warp, then each part's for the tokens.
-  static constexpr int kTokenScalesAt = kMaxConsumers * kWarpgroupWarps;
+  static constexpr int kStagingBytes = kShape.staging_bytes();
 
   // All that the consumers need of global memory, apart from the stages.
   struct Job {
@@ -115,34 +124,109 @@ struct alignas(8 * kSwizzleBytes) ProductShared {
     int32_t out_rows[kTokens];
     float token_scales[kRowScales ? kTokens : 4], row_scales[kRowScales ? kRows : 4];
   };
-  using Jobs = Pipeline<Job, kJobs>;
+
+  // A job's work is there when it is full. The rest is needed, and awaited, only at its end.
+  struct Jobs : Pipeline<Job, kJobs> {
+    using Cursor = typename Pipeline<Job, kJobs>::Cursor;
+    Mbarrier operands[kJobs];
+
+    DEVICE void await_operands(Cursor at) { operands[at.stage].wait(at.parity); }
+  };
 
   Jobs jobs;
-  Mbarrier full[kMaxStages], empty[kMaxStages], splits_landed[kMaxConsumers];
+  Mbarrier full[kMaxStages], empty[kMaxStages], splits_landed[kMaxBoxes];
   int drawn[2];
 
-  // The first warpgroup calls this, and its threads share the mbarriers out.
-  DEVICE void init(const ProductParams& p) {
-    const ProductPlan& plan = p.plan;
-    const int writers = 2 + p.gathers() + (k4Bit || kFormat == WeightFormat::fp8_blocks);
-    const int readers = plan.consumers() * kWarpgroupWarps, i = lane();
-    if (warp() == 0 && i < kMaxStages) full[i].init(writers);
-    if (warp() == 1 && i < kMaxStages) empty[i].init(readers * plan.sharers);
-    if (warp() == 2 && i < kJobs) jobs.full[i].init(1), jobs.empty[i].init(readers);
-    if (warp() == 3 && i < kMaxConsumers) splits_landed[i].init(1);
+  // One lane of each warp of the first consumer calls this.
+  DEVICE void init(const ProductParams& p, int own_warp) {
+    const int readers = warps() - kWarpgroupWarps;
+    const int writers = 2 + p.gathers + (k4Bit || kBlockScales);
+#pragma unroll
+    for (int i = 0; i < kMaxStages; i += kWarpgroupWarps) {
+      full[i + own_warp].init(writers);
+      empty[i + own_warp].init(readers * p.plan.sharers);
+    }
+    splits_landed[own_warp].init(1);
+    if (own_warp >= kJobs) return;
+    jobs.full[own_warp].init(1);
+    jobs.operands[own_warp].init(1);
+    jobs.empty[own_warp].init(readers);
   }
 
   DEVICE char* dynamic(int offset) { return reinterpret_cast<char*>(this + 1) + offset; }
 };
 
+// All warps come here once the first consumer has initialised the mbarriers.
+DEVICE void meet_initialised(const ProductParams& p) {
+  named_barrier_sync(kInitialised, device::threads());
+  if (p.plan.cluster_blocks() > 1) arrive_in_cluster();
+}
+
 // A place in the ring of stages, whose length the plan sets.
 struct StageCursor {
-  int stage = 0;
+  int stage = 0, offset = 0;
   uint32_t parity = 0;
 
-  DEVICE void advance(int stages) {
-    if (++stage == stages) stage = 0, parity ^= 1;
+  DEVICE void advance(const ProductParams& p) {
+    offset += p.layout.stage_bytes;
+    if (++stage == p.plan.stages) stage = 0, offset = 0, parity ^= 1;
   }
 };
+
+// A consumer warp's view of the ring.
+template <class Shared>
+class StageReader {
+ public:
+  DEVICE StageReader(const ProductParams& params, Shared& shared, const ClusterPlace& place)
+      : p_(params),
+        shared_(shared),
+        empty_(shared.empty, params.plan.sharers > 1 ? 2 * place.split + lane() % 2 : -1),
+        releases_(lane() < params.plan.sharers) {}
+
+  // Waits for the next stage, and returns its place.
+  DEVICE StageCursor next() {
+    const StageCursor at = at_;
+    shared_.full[at.stage].wait(at.parity);
+    if (p_.gathers) fence_async_shared();
+    device::sync_warp();
+    at_.advance(p_);
+    return at;
+  }
+
+  DEVICE void release(int stage, bool wanted = true) const {
+    device::sync_warp();
+    empty_.arrive_if(releases_ && wanted, stage);
+  }
+
+ private:
+  const ProductParams& p_;
+  Shared& shared_;
+  const ClusterMbarriers empty_;
+  const bool releases_;
+  StageCursor at_;
+};
+
+// The tile of 128-byte rows at an offset into the ring.
+template <class Operand, class Shared>
+DEVICE Descriptor<Operand, Major::k> tile_at(Shared& shared, int offset) {
+  return {reinterpret_cast<const Operand*>(shared.dynamic(offset)), 16};
+}
+
+// Starts the product of two such tiles.
+template <class Tile, int kCount>
+DEVICE void multiply_tiles(float (&sums)[kCount], Tile left, Tile right, bool accumulate) {
+  wgmma_fence();
+#pragma unroll
+  for (int byte = 0; byte < kSwizzleBytes; byte += kStepBytes) {
+    wgmma(sums, left.plus(byte), right.plus(byte), accumulate || byte > 0);
+  }
+  wgmma_commit();
+}
+
+// `kCount` of the sums, from `kFirst` on.
+template <int kFirst, int kCount, int kAll>
+DEVICE auto& some_of(float (&sums)[kAll]) {
+  return *reinterpret_cast<float (*)[kCount]>(&sums[kFirst]);
+}
 
 }  // namespace llm_kernels
