@@ -8,6 +8,8 @@ import textwrap
 import zipfile
 from pathlib import Path
 
+from . import forked
+
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = {"kernels-common": ROOT / "common"} | {
     path.parent.name: path.parent for path in sorted(ROOT.glob("packages/*/pyproject.toml"))
@@ -75,13 +77,13 @@ def link_dependencies(folder):
 
 def python(folders, *arguments, **variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLM_KERNELS_")}
-    return subprocess.run(
-        [sys.executable, "-S", *map(str, arguments)],
-        env=inherited | {"PYTHONPATH": os.pathsep.join(map(str, folders))} | variables,
-        cwd=folders[0],
-        capture_output=True,
-        text=True,
-    )
+    environment = inherited | {"PYTHONPATH": os.pathsep.join(map(str, folders))} | variables
+    arguments = list(map(str, arguments))
+    # An interpreter reads `-m` and its own variables only as it starts.
+    if arguments[0] != "-m" and all(name.startswith("LLM_KERNELS_") for name in variables):
+        return forked.run(arguments, environment, folders[0])
+    command = [sys.executable, "-S", *arguments]
+    return subprocess.run(command, env=environment, cwd=folders[0], capture_output=True, text=True)
 
 
 def output_of(done):

@@ -1,6 +1,7 @@
 """Backends that lack ops or decline calls, and one written for the first release."""
 
 import json
+import re
 
 from . import sites
 
@@ -54,5 +55,5 @@ def test_the_command_names_the_tiers(host_with):
     tiers = [backend["tiers"][name] for name in names]
     assert tiers == [["tuned", "native", "composite"], ["tuned"], ["composite"], []]
     text = sites.output_of(host.command("check", "--op", "add_lora", "--op", "moe_sum"))
-    assert "\n  tuned: bgmv_shrink, moe_sum\n" in text
+    assert re.search(r"\n  tuned: (bgmv_shrink, moe_sum|moe_sum, bgmv_shrink)\n", text)
     assert "\nadd_lora                      not served\n" in text
