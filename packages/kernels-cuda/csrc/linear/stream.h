@@ -135,8 +135,7 @@ class WeightStream {
     const bool present = step * 8 + lane() % 8 <= last_;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int row = i * 4 + lane() / 8;
-      cp_async_once(&to.codes[row][lane() % 8 ^ swizzle(lane() / 8)],
+      cp_async_once(&to.codes[lane() / 8][lane() % 8 ^ swizzle(lane() / 8)], i * 4 * kStepBytes,
                        tile.codes[i / 2] + (step * kStepBytes + i % 2 * 4 * row_bytes_), present);
     }
     if constexpr (!Format::kPlain) {

@@ -55,9 +55,15 @@ DEVICE uint64_t evict_first() {
   return policy;
 }
 
-// cp_async_in_line() under that policy.
-DEVICE void cp_async_once(void* to, const void* from, bool present) {
-  const uint32_t address = __cvta_generic_to_shared(to);
+// Given a policy and an address with a uniform term, ptxas 13.0 makes an illegal instruction of a
+// cp.async. It cannot take a term out through this mask, which no shared address notices.
+DEVICE uint32_t whole_shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer)) & 0x7FFFFFFF;
+}
+
+// cp_async_in_line() under that policy, to a constant number of bytes past `to`.
+DEVICE void cp_async_once(void* to, int past, const void* from, bool present) {
+  const uint32_t address = whole_shared_address(to) + past;
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(address),
                "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0), "l"(evict_first())
                : "memory");
@@ -66,7 +72,7 @@ DEVICE void cp_async_once(void* to, const void* from, bool present) {
 // 4, 8 or 16 bytes under that policy, if `wanted`. A branch around it would cost more.
 template <int kSize>
 DEVICE void cp_async_once_if(bool wanted, void* to, const void* from) {
-  const uint32_t address = __cvta_generic_to_shared(to);
+  const uint32_t address = whole_shared_address(to);
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %3, 0;"
       "  @p cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %2, %4; }" ::"r"(address),
