@@ -37,6 +37,10 @@ ProductParams::ProductParams(const Product& given, const ProductPlan& chosen,
                          {{tokens, stride, piece_tokens}}, context);
   }
 
+  weight_policy = band_tiles.value() == 1 && KNOB(hint, 1) ? kEvictFirst : kEvictNormal;
+  if (KNOB(hint, 1) == 2) weight_policy = kEvictFirst;
+  rotate = 0;
+  if (KNOB(rotate, 0) && split_boxes % plan.parts == 0 && boxes % plan.splits == 0) rotate = (1 << (ceil_log2(split_boxes / plan.parts + 1) - 1)) - 1;
   const bool known = !grouped || product.groups.settled;
   prefetch_bytes = known && device::launches_early(context)
                        ? KNOB(prefetch, 64) * 1024 / (plan.slabs * kSlabRows)

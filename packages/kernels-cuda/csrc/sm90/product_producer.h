@@ -21,7 +21,7 @@ class ProductProducer {
 
  public:
   DEVICE ProductProducer(const ProductParams& params, Shared& shared, int role)
-      : p_(params), shared_(shared), place_(params), role_(role) {}
+      : p_(params), shared_(shared), place_(params), role_(role), rotation_((cluster_index() & params.rotate) * params.plan.parts) {}
 
   DEVICE void run() {
     if (role_ == kJobs && elect_one()) {
@@ -31,6 +31,7 @@ class ProductProducer {
     if (p_.grouped && !p_.product.groups.settled) device::await_previous();
     int item = cluster_index();
     Work work = Work::of(item, p_, place_);
+    STAMP(3);
     meet_initialised(p_);
     if (p_.plan.sharers > 1) await_cluster();
     await_inputs();
@@ -79,8 +80,9 @@ class ProductProducer {
 #pragma unroll 1
     for (int box = place_.first_box; box < place_.end_box; box += p_.plan.parts) {
       shared_.empty[at_.stage].wait(at_.parity ^ 1);
-      fill(box, min(p_.plan.parts, place_.end_box - box), shared_.dynamic(at_.offset),
-           shared_.full[at_.stage]);
+      int turned = box + rotation_;
+      if (turned >= place_.end_box) turned -= place_.end_box - place_.first_box;
+      fill(turned, min(p_.plan.parts, place_.end_box - box), shared_.dynamic(at_.offset), shared_.full[at_.stage]);
       at_.advance(p_);
     }
   }
@@ -107,11 +109,11 @@ class ProductProducer {
       full.arrive_expect_tx(parts * p_.plan.slabs * kBoxSize);
 #pragma unroll 1
       for (int left = parts * p_.plan.slabs; left > 0; --left, to += kBoxSize) {
-        tma_load(to, p_.weights, {{byte, row, 0, work.expert}}, full);
+        tma_load(to, p_.weights, {{byte, row, 0, work.expert}}, full, p_.weight_policy);
         row += p_.slab_width;
         if (row == end_row) row = first_row, byte += Shared::kBoxBytes;
       }
-      if (box == place_.first_box) STAMP(2);
+      if (at_.stage == 0 && at_.parity == 0) STAMP(2);
     });
   }
 
@@ -158,16 +160,19 @@ class ProductProducer {
       char* to = stage + swizzled_offset<kSwizzleBytes>(own_row, byte);
       int at = box * kInputs * kSwizzleBytes + byte;
 #pragma unroll 1
-      for (int left = parts * kInputs; left > 0;
-           --left, to += Shared::kInputBytes, at += kSwizzleBytes) {
-        const bool present = at < p_.input_bytes;
-        const char* from = static_cast<const char*>(p_.product.input.data) + (present ? at : 0);
+      for (int left = needed > 0 ? parts : 0; left > 0; --left) {
+        const char* from = static_cast<const char*>(p_.product.input.data) + at;
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-          if (pass % kBatch == 0 && pass * kPassRows >= needed) break;
-          cp_async_in_line(to + pass * kPassRows * kSwizzleBytes, step_wide(from, rows[pass], 16),
-                           present);
+          if (pass > 0 && pass % kBatch == 0 && pass * kPassRows >= needed) break;
+          const char* row = static_cast<const char*>(step_wide(from, rows[pass], 16));
+#pragma unroll
+          for (int i = 0; i < kInputs; ++i) {
+            cp_async_in_line(to + i * Shared::kInputBytes + pass * kPassRows * kSwizzleBytes,
+                             row + i * kSwizzleBytes, at + i * kSwizzleBytes < p_.input_bytes);
+          }
         }
+        to += kInputs * Shared::kInputBytes, at += kInputs * kSwizzleBytes;
       }
       commit_cp_async(full);
     });
@@ -299,7 +304,7 @@ class ProductProducer {
   const ProductParams& p_;
   Shared& shared_;
   const ClusterPlace place_;
-  const int role_;
+  const int role_, rotation_;
   StageCursor at_;
 };
 

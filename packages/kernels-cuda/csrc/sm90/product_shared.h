@@ -33,6 +33,8 @@ struct ProductParams {
   int tokens, boxes, split_boxes;  // the last two of a slab, and of each split of it
   int width, slab_width;           // of the result
   int piece_tokens;                // in one copy of the input
+  uint64_t weight_policy;  // in L2
+  int rotate;
   bool grouped, gathers, gated;
   ProductLayout layout;
   int prefetch_bytes;     // of each row, ahead of the wait for the previous kernel
@@ -173,6 +175,10 @@ struct StageCursor {
   }
 };
 
+// Has a value of this thread's kept in a register. ptxas would work it out anew in each turn of a
+// loop, and wait for the thread's number between two wgmma.
+DEVICE int kept(int value) { return device::shuffle(value, lane()); }
+
 // A consumer warp's view of the ring.
 template <class Shared>
 class StageReader {
@@ -181,7 +187,7 @@ class StageReader {
       : p_(params),
         shared_(shared),
         empty_(shared.empty, params.plan.sharers > 1 ? 2 * place.split + lane() % 2 : -1),
-        releases_(lane() < params.plan.sharers) {}
+        releases_(kept(lane() < params.plan.sharers)) {}
 
   // Waits for the next stage, and returns its place.
   DEVICE StageCursor next() {

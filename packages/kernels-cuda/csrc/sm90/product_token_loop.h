@@ -25,6 +25,7 @@ class TokenLoop {
         ring_(params, shared, place),
         boxes_(place.end_box - place.first_box),
         first_token_(consumer * kPieceTokens),
+        token_scales_at_(kept(kTokenScalesAt + (warp() - kWarpgroupWarps) * kUnitTokens + scale_place(fragment_row()))),
         weights_(tile_at<E4m3>(shared, params.layout.boxes_at)),
         input_(tile_at<E4m3>(shared, first_token_ * kSwizzleBytes)) {}
 
@@ -62,9 +63,7 @@ class TokenLoop {
         float fresh[kCount], factors[2 * kSpans];
         multiply_tiles(fresh, input.plus(piece * 2 * kPieceTokens * kSwizzleBytes), weights, false);
         if constexpr (Shared::kBlockScales) {
-          const int token =
-              first_token_ + warp() % kWarpgroupWarps * 16 + scale_place(fragment_row());
-          const float* tokens = scales + kTokenScalesAt + piece * 2 * kPieceTokens + token;
+          const float* tokens = scales + token_scales_at_ + piece * 2 * kPieceTokens;
 #pragma unroll
           for (int i = 0; i < 2 * kSpans; ++i) {
             factors[i] = scales[i / 2 * kSpanRows / 16] * tokens[scale_place(i % 2 * 8)];
@@ -93,7 +92,7 @@ class TokenLoop {
   const ProductParams& p_;
   Shared& shared_;
   StageReader<Shared> ring_;
-  const int boxes_, first_token_;
+  const int boxes_, first_token_, token_scales_at_;
   const Tile weights_, input_;
 };
 
