@@ -73,7 +73,9 @@ def assert_accurate(rig, got, compute, ratio=ERROR_RATIO):
     shown = f"worst at {worst}: {got[worst].item()} for {exact[worst].item()}"
     assert error.max() <= 2 * allowed.abs().max() + outlier, shown
     times = float(error.norm() / allowed.norm())
-    assert error.norm() <= (ratio * allowed.norm()).hypot(outlier), f"{times:.2f} times; {shown}"
+    # In experts, one gated value that rounds the other way moves all of its token's results.
+    bound = (ratio * allowed.norm()).hypot(outlier) + outlier / len(got)
+    assert error.norm() <= bound, f"{times:.2f} times; {shown}"
 
 
 def quantised(x, weight, scale=None):
