@@ -31,7 +31,6 @@ class Case:
     """
 
     device: ClassVar[torch.device] = torch.device("cuda")
-    max_sets: ClassVar[int] = 40
     separated: ClassVar[bool] = True  # by a plain kernel between the timed calls
 
     def __init__(self, key: Key, seed: int = 0, *, timed: bool = True) -> None:
@@ -40,8 +39,11 @@ class Case:
         self.is_fp8 = key.format.startswith("fp8")
         self.build(key.tokens, *key.sizes)
 
+    def weight_seed(self) -> int:
+        return self.seed
+
     def weight(self, *shape: int) -> Weight:
-        return weight(self.key.format, self.device, self.seed, *shape)
+        return weight(self.key.format, self.device, self.weight_seed(), *shape)
 
     def build(self, tokens: int, *sizes: int) -> None:
         raise NotImplementedError

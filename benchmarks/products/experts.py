@@ -26,6 +26,7 @@ from .weights import FP8, GROUP, Options, Random
 _MOE = "vllm.model_executor.layers.fused_moe"
 _ADAPTERS, _RANK = 8, 16
 _OAI_ALPHA, _OAI_LIMIT = 1.702, 7.0
+_WEIGHT_SETS = 4
 _NEAREST_TABLES = 3
 _TABLE = r"E=(\d+),N=(\d+),device_name=NVIDIA_H[12]00[^,]*"
 _TABLE_ENDINGS = {"bf16": ".json", "fp8_blocks": ",dtype=fp8_w8a8,block_shape=[128,128].json"}
@@ -65,7 +66,9 @@ def _adapters(
 
 
 class Experts(Case):
-    max_sets = 4
+    def weight_seed(self) -> int:
+        """Sets that share the weights choose other experts."""
+        return self.seed % _WEIGHT_SETS
 
     def build(self, tokens: int, *sizes: int) -> None:
         self.experts, self.k, self.hidden, self.inner = experts, k, hidden, inner = sizes
@@ -82,7 +85,7 @@ class Experts(Case):
         self.weights, self.ids = weights / weights.sum(1, keepdim=True), ids.to(int32)
         self.lora: Sequence[tuple[Tensor, ...]] = ()
         if self.key.kind == "lora":
-            self.lora = _adapters(self.device, self.seed, experts, hidden, inner)
+            self.lora = _adapters(self.device, self.weight_seed(), experts, hidden, inner)
             self.adapter = self.random.integers(0, _ADAPTERS, tokens)
 
     def contenders(self) -> Contenders:

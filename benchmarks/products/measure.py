@@ -13,8 +13,9 @@ from .case import Case, Key
 from .cases import OPS
 from .weights import weight
 
-# Sets of weights and inputs take turns until they have moved this much: three times Hopper's L2.
-_ROOM = 160_000_000
+# Sets of weights and inputs take turns until they have moved this many bytes. That is far more than
+# L2 holds: a kernel that has its codes evicted first would else find its scales there.
+_ROOM, _MAX_SETS = 10**9, 128
 _FEWEST_LAUNCHES, _REPLAYS = 8, 7
 _LONG_FLOPS = 600e9  # a call that takes a millisecond needs no company in its graph
 
@@ -85,7 +86,7 @@ def measure(key: Key, enters: Entrants) -> Result:
     _make_room(key.op, key.format, key.sizes)
     op = OPS[key.op]
     result = check(op, key, enters)
-    count = min(1 + _ROOM // result.moved, op.max_sets)
+    count = min(1 + _ROOM // result.moved, _MAX_SETS)
     sets = [op(key, seed).contenders() for seed in range(count)]
     launches = 1 if result.flops > _LONG_FLOPS else _FEWEST_LAUNCHES
     graphs = {}
