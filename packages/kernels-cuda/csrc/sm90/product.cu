@@ -1,5 +1,7 @@
 // The host side of Hopper's product.
 #include <algorithm>
+#include <array>
+#include <map>
 
 #include "sm90/product_kernel.h"
 #include "sm90/product_rule.h"
@@ -20,7 +22,7 @@ ProductParams::ProductParams(const Product& given, const ProductPlan& chosen,
   if (plan.splits > 1) product.groups.counter = nullptr;
 
   const int halves = gated ? 2 : 1, input_size = weight.is_fp8() ? 1 : 2;
-  width = weight.rows / halves, slab_width = kSlabRows / halves;
+  width = weight.rows / halves, slab_width = plan.slab_rows / halves;
   input_bytes = weight.columns * input_size;
   weights = TensorMap<4>(static_cast<const uint8_t*>(weight.codes),
                          weight.is_4_bit() ? round_up(weight.columns, kRun) / 2 : input_bytes,
@@ -39,8 +41,6 @@ ProductParams::ProductParams(const Product& given, const ProductPlan& chosen,
 
   weight_policy = band_tiles.value() == 1 && KNOB(hint, 1) ? kEvictFirst : kEvictNormal;
   if (KNOB(hint, 1) == 2) weight_policy = kEvictFirst;
-  rotate = 0;
-  if (KNOB(rotate, 0) && split_boxes % plan.parts == 0 && boxes % plan.splits == 0) rotate = (1 << (ceil_log2(split_boxes / plan.parts + 1) - 1)) - 1;
   const bool known = !grouped || product.groups.settled;
   prefetch_bytes = known && device::launches_early(context)
                        ? KNOB(prefetch, 64) * 1024 / (plan.slabs * kSlabRows)
@@ -51,6 +51,23 @@ void launch_planned(const Product& product, const ProductPlan& plan, Context& co
   if (product.weight.is_4_bit()) return launch_4_bit_product(product, plan, context);
   if (product.weight.is_fp8()) return launch_fp8_product(product, plan, context);
   launch_plain_product(product, plan, context);
+}
+
+// The rule takes several microseconds, and an engine has few sizes.
+static ProductPlan plan_for(const Product& product, const Context& context) {
+  constexpr size_t kMaxRemembered = 4096;
+  const Weight& weight = product.weight;
+  const std::array<int64_t, 11> sizes{product.tokens,           weight.rows,
+                                      weight.columns,           weight.experts,
+                                      int(weight.format),       weight.group_shift,
+                                      int(product.gate),        product.groups.tile_tokens,
+                                      product.groups.max_tiles, context.device,
+                                      context.batch_invariant};
+  static thread_local std::map<decltype(sizes), ProductPlan> plans;
+  if (const auto found = plans.find(sizes); found != plans.end()) return found->second;
+  if (plans.size() == kMaxRemembered) plans.clear();
+  return plans[sizes] =
+             ProductRule(product, device::traits(context), context.batch_invariant).best();
 }
 
 int sm90_tile_tokens(const Weight&, double mean_tokens) {
@@ -73,9 +90,7 @@ bool launch_product_sm90(const Product& product, Context& context) {
   if (std::max({weight.columns, product.input.stride, product.out.stride, product.addend.stride,
                 weight.scale_group_stride, weight.zero_group_stride}) >= 1 << 29)
     return false;
-  const ProductPlan plan =
-      ProductRule(product, device::traits(context), context.batch_invariant).best();
-  launch_planned(product, plan, context);
+  launch_planned(product, plan_for(product, context), context);
   return true;
 }
 

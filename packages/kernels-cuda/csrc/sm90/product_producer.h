@@ -21,7 +21,7 @@ class ProductProducer {
 
  public:
   DEVICE ProductProducer(const ProductParams& params, Shared& shared, int role)
-      : p_(params), shared_(shared), place_(params), role_(role), rotation_((cluster_index() & params.rotate) * params.plan.parts) {}
+      : p_(params), shared_(shared), place_(params), role_(role) {}
 
   DEVICE void run() {
     if (role_ == kJobs && elect_one()) {
@@ -80,9 +80,8 @@ class ProductProducer {
 #pragma unroll 1
     for (int box = place_.first_box; box < place_.end_box; box += p_.plan.parts) {
       shared_.empty[at_.stage].wait(at_.parity ^ 1);
-      int turned = box + rotation_;
-      if (turned >= place_.end_box) turned -= place_.end_box - place_.first_box;
-      fill(turned, min(p_.plan.parts, place_.end_box - box), shared_.dynamic(at_.offset), shared_.full[at_.stage]);
+      fill(box, min(p_.plan.parts, place_.end_box - box), shared_.dynamic(at_.offset),
+           shared_.full[at_.stage]);
       at_.advance(p_);
     }
   }
@@ -106,7 +105,7 @@ class ProductProducer {
       if (!elect_one()) return;
       char* to = stage + p_.layout.boxes_at;
       int byte = box * Shared::kBoxBytes, row = first_row;
-      full.arrive_expect_tx(parts * p_.plan.slabs * kBoxSize);
+      full.arrive_expect_tx(parts * p_.plan.slabs * p_.plan.slab_rows * Shared::kBoxBytes);
 #pragma unroll 1
       for (int left = parts * p_.plan.slabs; left > 0; --left, to += kBoxSize) {
         tma_load(to, p_.weights, {{byte, row, 0, work.expert}}, full, p_.weight_policy);
@@ -135,7 +134,7 @@ class ProductProducer {
             char* to = stage + (part * kInputs + i) * Shared::kInputBytes + token * kSwizzleBytes;
             const Coordinates at{
                 {((box + part) * kInputs + i) * kSwizzleBytes, work.first + token}};
-            kTokens >= 64 && sharers > 1 ? tma_multicast(to, p_.input, at, full, blocks)
+            kTokens >= 32 && sharers > 1 ? tma_multicast(to, p_.input, at, full, blocks)
                                          : tma_load(to, p_.input, at, full);
           }
         }
@@ -304,7 +303,7 @@ class ProductProducer {
   const ProductParams& p_;
   Shared& shared_;
   const ClusterPlace place_;
-  const int role_, rotation_;
+  const int role_;
   StageCursor at_;
 };
 

@@ -34,9 +34,9 @@ class ResultWriter {
       : p_(params),
         job_(job),
         first_(work.first),
-        column_((work.first_slab + slab) * params.slab_width +
-                lane() % 8 * (params.slab_width >> 3)),
-        count_(column_ < params.width ? work.count : 0) {}
+        in_slab_(lane() % 8 * (params.gated ? 4 : 8)),
+        column_((work.first_slab + slab) * params.slab_width + in_slab_),
+        count_(in_slab_ < params.slab_width && column_ < params.width ? work.count : 0) {}
 
   static DEVICE bool is_plain(const ProductParams& p) { return !p.gated && !p.product.addend.data; }
 
@@ -76,9 +76,9 @@ class ResultWriter {
 
  private:
   template <int N>
-  static DEVICE Pack<T, N> read(const char* tile, int staged, int half) {
+  DEVICE Pack<T, N> read(const char* tile, int staged, int half) const {
     using Words = std::conditional_t<N == 8, uint4, uint2>;
-    const int byte = (lane() % 8 * N + half * kSlabRows / 2) * sizeof(T);
+    const int byte = (in_slab_ + half * p_.slab_width) * sizeof(T);
     const Words words =
         *reinterpret_cast<const Words*>(tile + swizzled_offset<kSwizzleBytes>(staged, byte));
     if constexpr (N == 8)
@@ -105,7 +105,7 @@ class ResultWriter {
 
   const ProductParams& p_;
   const Job& job_;
-  const int first_, column_, count_;
+  const int first_, in_slab_, column_, count_;
 };
 
 }  // namespace llm_kernels

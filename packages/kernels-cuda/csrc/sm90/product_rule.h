@@ -1,8 +1,9 @@
-// Chooses the plan of Hopper's product from the sizes.
+// Chooses the plan of Hopper's product from the sizes alone, by an estimate of each plan's cycles.
 #pragma once
 
 #include <cmath>
 
+#include "ptx/tma.h"
 #include "sm90/product_plan.h"
 
 namespace llm_kernels {
@@ -11,32 +12,6 @@ class ProductRule {
  public:
   ProductRule(const Product& product, const device::Traits& gpu, bool batch_invariant)
       : product_(product), gpu_(gpu), batch_invariant_(batch_invariant) {}
-
-  // Calls visit(plan) for each plan that can run.
-  template <class Visit>
-  void each_plan(Visit visit) const {
-    for (int tokens = 16; tokens <= 256; tokens *= 2) {
-      const int tile = tile_tokens(tokens);
-      if (tile > tokens || (tokens > 16 && tile <= tokens / 2)) continue;
-      if (!grouped() && tokens < 128 && product_.tokens > 4 * tokens) continue;
-      const ProductShape shape{product_.weight.format, tokens};
-      const int most = shape.max_boxes();
-      const bool divides = tokens < 256 && !batch_invariant_;
-      for (int slabs = shape.tokens_left() && tokens == 256 ? 2 : 1; slabs <= most; ++slabs) {
-        for (int parts = 1; parts <= (divides && !shape.tokens_left() ? most / slabs : 1);
-             ++parts) {
-          for (int sharers = 1; sharers <= (grouped() || tokens < 64 ? 1 : 2); sharers *= 2) {
-            for (int splits = 1; splits <= (divides ? 8 / sharers : 1); ++splits) {
-              ProductPlan plan{tokens, grouped() ? tile : int(round_up(tile, 8 * sharers)),
-                               slabs,  parts,
-                               splits, sharers};
-              if (complete(plan)) visit(plan);
-            }
-          }
-        }
-      }
-    }
-  }
 
   ProductPlan best() const {
     ProductPlan chosen{};
@@ -47,56 +22,120 @@ class ProductRule {
     return chosen;
   }
 
+  // Calls visit(plan) for each plan that can run. Parts and splits change the order of the sums.
+  template <class Visit>
+  void each_plan(Visit visit) const {
+    for (int tokens = 16; tokens <= 256; tokens *= 2) {
+      const int tile = grouped() ? product_.groups.tile_tokens
+                                 : ceil_div(product_.tokens, ceil_div(product_.tokens, tokens));
+      if (tile > tokens || (tokens > 16 && tile <= tokens / 2)) continue;
+      if (!grouped() && tokens < 128 && product_.tokens > 4 * tokens) continue;
+      const ProductShape shape{product_.weight.format, tokens};
+      const bool divides = tokens < 256 && !batch_invariant_;
+      const int fewest_slabs = shape.tokens_left() && tokens == 256 ? 2 : 1;
+      for (int slabs = fewest_slabs; slabs <= shape.max_boxes(); ++slabs) {
+        const int most_parts = divides && !shape.tokens_left() ? shape.max_boxes() / slabs : 1;
+        for (int parts = 1; parts <= most_parts; ++parts) {
+          for (int sharers = 1; sharers <= (grouped() || tokens < 64 ? 1 : 2); ++sharers) {
+            for (int splits = 1; splits <= (divides ? kMaxCluster / sharers : 1); ++splits) {
+              ProductPlan plan{
+                  tokens, int(round_up(tile, 8 * sharers)), slabs, kSlabRows, parts, splits,
+                  sharers};
+              if (!complete(plan)) continue;
+              visit(plan);
+              if (KNOB(narrow, 0) && narrow(plan) && complete(plan)) visit(plan);
+            }
+          }
+        }
+      }
+    }
+  }
+
+  // The numbers are fitted to the times of 11,700 plans for 468 sizes on an H100. On those, the
+  // plan of least estimate is 2% slower than the best on average.
+  float cycles(const ProductPlan& plan) const {
+    const Weight& weight = product_.weight;
+    const ProductShape shape{weight.format, plan.tokens};
+    const float places = product_.tokens, all_experts = weight.experts;
+    const float experts = grouped() ? all_experts * (1 - std::exp(-places / all_experts)) : 1;
+    const float tiles = grouped() ? max(experts, places / plan.tile_tokens)
+                                  : ceil_div(product_.tokens, plan.tile_tokens);
+    const float count = places / tiles;
+    const float grain = shape.tokens_left() ? 128 : plan.tokens >= 128 ? 32 : plan.tokens;
+    const float width = max(std::ceil(count / grain) * grain, min(plan.tokens, 64) * 1.f);
+
+    // For one box of each slab: the tensor cores, one consumer's own instructions, the way into the
+    // SM, and the latency that the ring covers.
+    const float steps = 4 * shape.inputs_per_box(), boxes = split_boxes(plan);
+    const float tensor = plan.slabs * steps * max(width / 2, 41.f);
+    const float serial = ((shape.is_4_bit() ? 40 : 70) + width / 13) * steps / plan.parts;
+    const float loads = (plan.slabs * plan.slab_rows * shape.box_bytes() + steps * 32 * count) / 77;
+    const float share = tiles * row_sets(product_, plan) / resident_clusters(plan);
+    const float waves = grouped() ? max(1.f, share + 0.5f) : std::ceil(share);
+    const bool refills = plan.stages * plan.parts < boxes * waves;
+    const float ring = refills ? 2300 / ((plan.stages - 0.75f) * plan.parts) : 0;
+    const float box = slower(slower(tensor, serial), slower(loads, ring));
+
+    const float edges = 600 + 7 * width + (plan.parts > 1) * 100;
+    const float on_sm = waves * (round_up(boxes, plan.parts) * box + edges);
+    const float bytes =
+        experts * weight.rows * weight.columns * shape.box_bytes() / shape.box_columns();
+    const float memory = bytes / 1630 * (1 + 4.f / (plan.parts * shape.box_bytes()));
+    return slower(on_sm, memory) + (plan.splits > 1) * (880 + 8.6f * width * plan.slabs) +
+           (plan.sharers > 1) * 220 + (plan.cluster_blocks() > 2) * 175;
+  }
+
+ private:
+  // Of two things that mostly overlap.
+  static float slower(float a, float b) { return std::sqrt(std::hypot(a * a, b * b)); }
+
+  bool grouped() const { return product_.groups.tiles != nullptr; }
+
+  int split_boxes(const ProductPlan& plan) const {
+    return ceil_div(box_count(product_, plan), plan.splits);
+  }
+
   int64_t items(const ProductPlan& plan) const {
     const int64_t tiles =
         grouped() ? product_.groups.max_tiles : ceil_div(product_.tokens, plan.tile_tokens);
     return round_up(tiles, band_height(product_, plan)) * row_sets(product_, plan);
   }
 
- private:
-  bool grouped() const { return product_.groups.tiles != nullptr; }
-
-  int tile_tokens(int most) const {
-    if (grouped()) return product_.groups.tile_tokens;
-    return ceil_div(product_.tokens, ceil_div(product_.tokens, most));
-  }
-
+  // A cluster lies within a GPC. Those have up to 18 SMs, and all but a few at least 16.
   int resident_clusters(const ProductPlan& plan) const {
     const int blocks = plan.cluster_blocks();
-    return max(1, (blocks > 2 ? gpu_.cores * 15 / 16 : gpu_.cores) / blocks);
+    return blocks > 2 ? gpu_.cores / 18 * (16 / blocks) : gpu_.cores / blocks;
   }
 
-  bool complete(ProductPlan& plan) const {
+  // Takes as many rows off the slabs as the same number of waves allows.
+  bool narrow(ProductPlan& plan) const {
     const ProductShape shape{product_.weight.format, plan.tokens};
-    const int boxes = box_count(product_, plan), split_boxes = ceil_div(boxes, plan.splits);
-    if (split_boxes * (plan.splits - 1) >= boxes || plan.parts > split_boxes) return false;
+    if (shape.tokens_left() || plan.tokens > 128 || grouped()) return false;
+    const int step =
+        (shape.format == WeightFormat::fp8_blocks ? 16 : 8) * (product_.gate == Gate::none ? 1 : 2);
+    const int64_t room = round_up(items(plan), resident_clusters(plan));
+    const int64_t sets = room / (items(plan) / row_sets(product_, plan));
+    plan.slab_rows =
+        round_up(ceil_div(product_.weight.rows, sets * plan.slabs * plan.sharers), step);
+    return plan.slab_rows < kSlabRows;
+  }
+
+  // Sets the clusters and stages, if the plan can run. Splits need all their clusters at once.
+  bool complete(ProductPlan& plan) const {
+    const int boxes = split_boxes(plan), resident = resident_clusters(plan);
+    if (boxes * (plan.splits - 1) >= box_count(product_, plan) || plan.parts > boxes) return false;
     const int64_t all = items(plan);
-    if (plan.splits > 1 && all * plan.cluster_blocks() > 2 * gpu_.cores) return false;
-    plan.clusters = plan.splits > 1 ? all : min<int64_t>(all, resident_clusters(plan));
+    if (plan.splits > 1 && all > resident) return false;
+    plan.clusters = min<int64_t>(all, resident);
+    plan.stages = 0;
     const ProductLayout layout(product_.weight, plan);
-    const int room = int(gpu_.shared_bytes) - 16 - shape.header_bytes() - layout.bytes;
-    const int64_t needed = ceil_div(split_boxes, plan.parts) * ceil_div(all, plan.clusters);
-    plan.stages = min<int64_t>(min(room / layout.stage_bytes, kMaxStages), max<int64_t>(needed, 2));
+    const int header = ProductShape{product_.weight.format, plan.tokens}.header_bytes();
+    const int fitting = (int(gpu_.shared_bytes) - 1 - header - layout.bytes) / layout.stage_bytes;
+    const int64_t needed = ceil_div(boxes, plan.parts) * ceil_div(all, plan.clusters);
+    plan.stages = min<int64_t>(min(fitting, kMaxStages), max<int64_t>(needed, 2));
     return plan.stages >= 2;
   }
 
- public:
-  float cycles(const ProductPlan& plan) const {
-    const ProductShape shape{product_.weight.format, plan.tokens};
-    const float boxes = ceil_div(box_count(product_, plan), plan.splits);
-    const float waves = ceil_div(items(plan), resident_clusters(plan));
-    const float steps = 4.f * shape.inputs_per_box();
-    const float tensor = plan.slabs * steps * max(plan.tokens / 2, 20);
-    const float serial = steps * (shape.is_4_bit() ? 70 : 40) / plan.parts;
-    const float loads = (plan.slabs * kSlabRows * shape.box_bytes() +
-                         shape.inputs_per_box() * plan.tile_tokens * 128.f / plan.sharers) /
-                        32;
-    const float edges = 300 + 4 * plan.tokens + (plan.splits > 1) * (600 + 8 * plan.tokens) +
-                        (plan.parts > 1) * 100 + (plan.sharers > 1) * 200;
-    return waves * (boxes * max(tensor, max(serial, loads)) + edges);
-  }
-
- private:
   const Product& product_;
   const device::Traits& gpu_;
   const bool batch_invariant_;

@@ -33,8 +33,7 @@ struct ProductParams {
   int tokens, boxes, split_boxes;  // the last two of a slab, and of each split of it
   int width, slab_width;           // of the result
   int piece_tokens;                // in one copy of the input
-  uint64_t weight_policy;  // in L2
-  int rotate;
+  uint64_t weight_policy;          // in L2
   bool grouped, gathers, gated;
   ProductLayout layout;
   int prefetch_bytes;     // of each row, ahead of the wait for the previous kernel
@@ -48,8 +47,9 @@ struct ProductParams {
 
   // The weight's row for one of a slab's, or -1 past the end.
   DEVICE int weight_row(int slab, int row) const {
-    const int column = slab * slab_width + (row & (slab_width - 1));
-    return column >= width ? -1 : row >= slab_width ? column + width : column;
+    const bool up = row >= slab_width;
+    const int column = slab * slab_width + row - up * slab_width;
+    return row >= plan.slab_rows || column >= width ? -1 : column + up * width;
   }
 };
 

@@ -25,7 +25,8 @@ class TokenLoop {
         ring_(params, shared, place),
         boxes_(place.end_box - place.first_box),
         first_token_(consumer * kPieceTokens),
-        token_scales_at_(kept(kTokenScalesAt + (warp() - kWarpgroupWarps) * kUnitTokens + scale_place(fragment_row()))),
+        token_scales_at_(kept(kTokenScalesAt + (warp() - kWarpgroupWarps) * kUnitTokens +
+                              scale_place(fragment_row()))),
         weights_(tile_at<E4m3>(shared, params.layout.boxes_at)),
         input_(tile_at<E4m3>(shared, first_token_ * kSwizzleBytes)) {}
 
@@ -50,30 +51,41 @@ class TokenLoop {
   template <int kUsed, int kSlabs>
   DEVICE void loop(Sums& sums) {
     constexpr int kCount = kSlabs * kSlabRows / 2, kSpans = kSlabs * kSlabRows / kSpanRows;
-    StageCursor at = ring_.next();
+    // Of the next stage.
+    int next;
+    Tile weights = weights_, input = input_;
+    float spans[kSpans], tokens[2 * kUsed];
+    const auto fetch = [&] {
+      const StageCursor at = ring_.next();
+      next = at.stage, weights = weights_.plus(at.offset), input = input_.plus(at.offset);
+      if constexpr (Shared::kBlockScales) {
+        const float* scales =
+            reinterpret_cast<const float*>(shared_.dynamic(at.offset + p_.layout.scales_at));
+#pragma unroll
+        for (int i = 0; i < kSpans; ++i) spans[i] = scales[i * kSpanRows / 16];
+#pragma unroll
+        for (int i = 0; i < 2 * kUsed; ++i) {
+          tokens[i] = scales[token_scales_at_ + i / 2 * 2 * kPieceTokens + scale_place(i % 2 * 8)];
+        }
+      }
+    };
+    fetch();
     STAMP(5);
-    Tile weights = weights_.plus(at.offset), input = input_.plus(at.offset);
 #pragma unroll 1
     for (int left = boxes_; left > 0; --left) {
-      const int stage = at.stage;
-      const float* scales =
-          reinterpret_cast<const float*>(shared_.dynamic(at.offset + p_.layout.scales_at));
+      const int stage = next;
 #pragma unroll
       for (int piece = 0; piece < kUsed; ++piece) {
         float fresh[kCount], factors[2 * kSpans];
         multiply_tiles(fresh, input.plus(piece * 2 * kPieceTokens * kSwizzleBytes), weights, false);
         if constexpr (Shared::kBlockScales) {
-          const float* tokens = scales + token_scales_at_ + piece * 2 * kPieceTokens;
 #pragma unroll
-          for (int i = 0; i < 2 * kSpans; ++i) {
-            factors[i] = scales[i / 2 * kSpanRows / 16] * tokens[scale_place(i % 2 * 8)];
-          }
+          for (int i = 0; i < 2 * kSpans; ++i)
+            factors[i] = spans[i / 2] * tokens[2 * piece + i % 2];
+          pin(factors);
         }
         const bool last = piece == kUsed - 1;
-        if (last && left > 1) {
-          at = ring_.next();
-          weights = weights_.plus(at.offset), input = input_.plus(at.offset);
-        }
+        if (last && left > 1) fetch();
         wgmma_wait<0>();
         pin(fresh);
         if (last) ring_.release(stage);
