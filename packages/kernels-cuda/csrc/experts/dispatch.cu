@@ -3,56 +3,80 @@
 #include "experts/streamed.h"
 #include "launch/moe_sum.h"
 #include "linear/staging.h"
-#include "portable/pack.h"
 
 namespace llm_kernels {
 namespace {
 
 // `experts` has -1 for each slot that is not to be read.
 void launch_sum(const ExpertsArgs& args, Matrix slots, int32_t* experts, Context& context) {
-  const int64_t k = args.k;
-  const MoeSumArgs sum{
-      args.out,  slots.data, k * slots.stride,      slots.stride, 1, args.tokens, k, args.down.rows,
-      args.type, 1.0f,       {experts, k, 1, false}};
-  launch(WeightedSumArgs{sum, args.topk_weights, args.weights_token_stride,
-                         args.weights_slot_stride, args.weights_type},
-         context);
+  WeightedSumArgs sum{};
+  sum.out = args.out, sum.input = slots.data;
+  sum.token_stride = args.k * slots.stride, sum.slot_stride = slots.stride, sum.column_stride = 1;
+  sum.tokens = args.tokens, sum.k = args.k, sum.hidden = args.down.rows;
+  sum.type = args.type, sum.scale = 1;
+  sum.topk_ids = {experts, args.k, 1, false};
+  sum.weights = args.topk_weights, sum.weights_type = args.weights_type;
+  sum.weights_token_stride = args.weights_token_stride;
+  sum.weights_slot_stride = args.weights_slot_stride;
+  launch(sum, context);
 }
 
 void launch_grouped(const ExpertsArgs& args, const Routing& routing, Context& context) {
-  const int64_t slots = routing.slots, hidden = args.down.rows, inner = args.down.columns;
-  const int tile_height = tile_tokens_for(
-      args.gate_up, double(slots) / (args.expert_map.data ? args.mapped : routing.experts),
-      context);
-  const Plan plan = launch_plan(routing, tile_height, kRunHeight, context);
+  const ExpertsLora& lora = args.lora;
+  const int32_t hidden = int32_t(args.down.rows), inner = int32_t(args.down.columns);
+  const auto slot_rows = [&](int64_t columns) {
+    return scratch_rows(routing.slots, columns, size_of(args.type), context);
+  };
+  const int tile_height =
+      tile_tokens_for(args.gate_up, double(routing.slots) / routing.choices(), context);
+  const Plan plan = launch_plan(routing, tile_height, run_height_for(routing), context);
 
   AnyProduct product{};
-  product.tokens = slots;
-  product.type = args.type;
+  product.tokens = routing.slots, product.type = args.type, product.gate = Gate::none;
   product.groups = {plan.tiles.tiles, plan.tiles.count, plan.tiles.capacity, tile_height};
   product.paired = true;
 
-  const Matrix gated = scratch_rows(slots, inner, size_of(args.type), context);
+  // With adapters, the gate waits for their deltas.
+  const Matrix gated = slot_rows(inner);
+  const bool adapted = targets(lora, lora.gate);
   AnyProduct gate_up = product;
-  gate_up.out = gated, gate_up.input = args.input, gate_up.input_tokens = args.tokens;
-  gate_up.weight = args.gate_up, gate_up.bias = args.gate_up_bias, gate_up.gate = args.gate;
+  gate_up.out = adapted ? slot_rows(2 * inner) : gated;
+  gate_up.input = args.input, gate_up.input_tokens = args.tokens;
+  gate_up.weight = args.gate_up, gate_up.bias = args.gate_up_bias;
+  if (!adapted) gate_up.gate = args.gate;
   gate_up.groups.input_rows = plan.tokens, gate_up.groups.counter = plan.zeros;
-  if (targets(args.lora, args.lora.gate)) {
-    gate_up.addend = scratch_rows(slots, 2 * inner, size_of(args.type), context);
-    launch(Deltas::of_gate_up(args, gate_up.addend), routing, plan, context);
-    gate_up.groups.settled = true;
-  }
   launch(gate_up, context);
+  if (adapted) {
+    launch(Deltas{{lora.gate, lora.up},
+                  hidden,
+                  inner,
+                  args.input,
+                  gate_up.out,
+                  gated,
+                  args.gate,
+                  lora.scale,
+                  args.type},
+           plan, context);
+  }
 
   AnyProduct down = product;
-  down.out = scratch_rows(slots, hidden, size_of(args.type), context);
-  down.input = gated, down.input_tokens = slots;
-  down.weight = args.down, down.bias = args.down_bias, down.gate = Gate::none;
+  down.out = slot_rows(hidden);
+  down.input = gated, down.input_tokens = routing.slots;
+  down.weight = args.down, down.bias = args.down_bias;
   down.groups.out_rows = plan.slots, down.groups.counter = plan.zeros + 1;
   down.groups.settled = true;
   launch(down, context);
-  if (targets(args.lora, args.lora.down)) {
-    launch(Deltas::of_down(args, gated, down.out), routing, plan, context);
+  if (targets(lora, lora.down)) {
+    launch(Deltas{{lora.down},
+                  inner,
+                  hidden,
+                  gated,
+                  down.out,
+                  down.out,
+                  Gate::none,
+                  lora.scale,
+                  args.type},
+           plan, context);
   }
   launch_sum(args, down.out, plan.experts, context);
 }

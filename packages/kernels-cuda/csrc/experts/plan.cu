@@ -29,32 +29,42 @@ struct SortSlots : Kernel {
   Plan plan;
   Divisor tile_height, run_height, adapter_ways;
   int32_t ways, share;
+  bool flat;  // whether the ids are adjacent int32, with no map
 
-  DEVICE int32_t way_of(int32_t slot) const {
-    if (ways == 1) return 0;
-    const int32_t adapter = routing.adapter_of(routing.token_of(slot));
+  DEVICE int32_t way_of(int32_t adapter) const {
     return adapter < 0 ? 0 : 1 + adapter_ways.divide(adapter).rest;
   }
 
+  // Each kind of load has a loop of its own, so that a batch is in flight together.
   template <int N>
-  DEVICE void count(Shared& shared, int32_t first) const {
-    const int32_t last = routing.slots - 1;
+  DEVICE void count(Shared& shared, uint32_t first) const {
+    const uint32_t last = routing.slots - 1;
 #pragma unroll 1
-    for (int64_t base = device::thread(); base <= last; base += N * device::threads()) {
-      int64_t ids[N];
-      int32_t own_ways[N], experts[N];
-      const auto slot = [&](int i) { return uint32_t(base) + i * device::threads(); };
+    for (uint32_t base = device::thread(); base <= last; base += N * kThreads) {
+      const auto slot = [&](int i) { return min(base + i * kThreads, last); };
+      int32_t experts[N], own_ways[N] = {};
+      if (ways > 1) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) ids[i] = routing.id_of(min<uint32_t>(slot(i), last)).read();
+        for (int i = 0; i < N; ++i) {
+          own_ways[i] = way_of(routing.adapter_of(routing.token_of(slot(i))));
+        }
+      }
+      if (flat) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) own_ways[i] = way_of(min<uint32_t>(slot(i), last));
+        for (int i = 0; i < N; ++i) experts[i] = static_cast<int32_t*>(routing.ids.data)[slot(i)];
+      } else {
+        int64_t ids[N];
 #pragma unroll
-      for (int i = 0; i < N; ++i) experts[i] = routing.expert_for(ids[i]);
+        for (int i = 0; i < N; ++i) ids[i] = routing.id_of(slot(i)).read();
+#pragma unroll
+        for (int i = 0; i < N; ++i) experts[i] = routing.expert_for(ids[i]);
+      }
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        if (slot(i) > uint32_t(last) || experts[i] < 0) continue;
+        if (base + i * kThreads > last || uint32_t(experts[i]) >= uint32_t(routing.experts))
+          continue;
         Counter& counter = shared.counters[experts[i] * ways + own_ways[i]];
-        device::add_shared(slot(i) < uint32_t(first) ? counter.earlier : counter.later, 1);
+        device::add_shared(slot(i) < first ? counter.earlier : counter.later, 1);
       }
     }
   }
@@ -115,8 +125,10 @@ struct SortSlots : Kernel {
     for (int32_t done = 0; done < size; done += device::threads()) {
       const bool exists = done + device::thread() < size;
       const int32_t slot = first + (exists ? done + device::thread() : 0);
-      const int32_t expert = routing.expert_of(slot), way = way_of(slot);
-      const int32_t bucket = exists && expert >= 0 ? expert * ways + way : -1;
+      const int32_t token = routing.token_of(slot);
+      const int32_t adapter = ways > 1 ? routing.adapter_of(token) : -1;
+      const int32_t expert = routing.expert_of(slot);
+      const int32_t bucket = exists && expert >= 0 ? expert * ways + way_of(adapter) : -1;
       const device::LaneMask same = __match_any_sync(device::kAllLanes, bucket);
       const int rank = device::count_lanes(same & lanes_below());
       int32_t place = 0;
@@ -130,7 +142,8 @@ struct SortSlots : Kernel {
       }
       place = device::shuffle(place, device::first_lane(same)) + rank;
       if (exists) plan.experts[slot] = expert;
-      if (bucket >= 0) plan.slots[place] = slot, plan.tokens[place] = routing.token_of(slot);
+      if (bucket >= 0) plan.slots[place] = slot, plan.tokens[place] = token;
+      if (bucket >= 0 && ways > 1) plan.adapters[place] = adapter;
     }
   }
 
@@ -142,7 +155,7 @@ struct SortSlots : Kernel {
     }
     device::barrier();
     await_inputs();
-    routing.slots <= device::threads() ? count<1>(shared, first) : count<kBatch>(shared, first);
+    routing.slots <= kThreads ? count<1>(shared, first) : count<kBatch>(shared, first);
     device::barrier();
     lay_out(shared);
     place_share(shared, first);
@@ -166,17 +179,24 @@ Plan launch_plan(const Routing& routing, int tile_height, int run_height, Contex
   const int32_t tiles = most_pieces(tile_height, routing.experts);
   const int32_t runs = ways > 1 ? most_pieces(run_height, buckets) : 0;
 
-  const int64_t list = round_up(slots, 4);
-  auto* pieces = static_cast<ExpertTile*>(
-      context.scratch((int64_t{tiles} + runs) * sizeof(ExpertTile) + (3 * list + 4) * 4));
-  auto* words = reinterpret_cast<int32_t*>(pieces + tiles + runs);
-  const Plan plan{words,
-                  words + list,
-                  words + 2 * list,
-                  words + 3 * list + 2,
-                  {pieces, words + 3 * list, tiles, tile_height},
-                  {pieces + tiles, words + 3 * list + 1, runs, run_height}};
+  const int64_t lists = ways > 1 ? 4 : 3;
+  auto* pieces = static_cast<ExpertTile*>(context.scratch(
+      (int64_t{tiles} + runs) * sizeof(ExpertTile) + (4 + lists * slots) * sizeof(int32_t)));
+  auto* counts = reinterpret_cast<int32_t*>(pieces + tiles + runs);
+  const auto list = [&](int i) { return i < lists ? counts + 4 + i * slots : nullptr; };
+  const Plan plan{routing.slots,
+                  list(0),
+                  list(1),
+                  list(2),
+                  list(3),
+                  counts + 2,
+                  {pieces, counts, tiles, tile_height},
+                  {pieces + tiles, counts + 1, runs, run_height}};
 
+  const IndexTable& ids = routing.ids;
+  const int64_t k = routing.k.value();
+  const bool flat =
+      !routing.map.data && !ids.wide && (ids.column_stride == 1 || k == 1) && ids.row_stride == k;
   const int64_t share = round_up(ceil_div(slots, sm_count(context)), kMinShare);
   const size_t unused = (kMaxBuckets - buckets) * sizeof(SortSlots::Counter);
   device::launch(SortSlots{{},
@@ -186,7 +206,8 @@ Plan launch_plan(const Routing& routing, int tile_height, int run_height, Contex
                            Divisor(run_height),
                            Divisor(max(ways - 1, 1)),
                            ways,
-                           int32_t(share)},
+                           int32_t(share),
+                           flat},
                  {ceil_div(slots, share),
                   threads_for(max<int64_t>(slots, routing.experts), SortSlots::kThreads),
                   sizeof(SortSlots::Shared) - unused},

@@ -15,10 +15,12 @@ struct TileList {
 
 // All of it is scratch memory. Slots that add nothing have no place.
 struct Plan {
-  int32_t* tokens;   // of each place
-  int32_t* slots;    // of each place
-  int32_t* experts;  // of each slot, or -1
-  int32_t* zeros;    // two, for the products' counters
+  int32_t slot_count;
+  int32_t* tokens;    // of each place
+  int32_t* slots;     // of each place
+  int32_t* experts;   // of each slot, or -1
+  int32_t* adapters;  // of each place, or -1; null without LoRA
+  int32_t* zeros;     // two, for the products' counters
   TileList tiles;
   // With LoRA, an expert's places are sorted by adapter too, and a run has one adapter or none.
   // Among very many adapters, it may have several.

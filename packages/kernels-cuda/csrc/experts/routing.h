@@ -24,6 +24,9 @@ struct Routing {
         experts(args.gate_up.experts),
         adapters(args.lora.adapters) {}
 
+  // How many experts the router chose among.
+  int64_t choices() const { return map.data ? mapped : experts; }
+
   DEVICE int32_t token_of(int32_t slot) const { return k.divide(slot).whole; }
 
   DEVICE IndexEntry id_of(int32_t slot) const {

@@ -9,17 +9,10 @@
 #include "linear/staging.h"
 #include "ptx/barrier.h"
 
-#ifndef BOUND
-#define BOUND 1024
-#endif
-#ifndef TRACE
-#define TRACE(i, x)
-#endif
-
 namespace llm_kernels {
 namespace {
 
-constexpr int kMaxWarps = 32, kTileHeight = 16;
+constexpr int kMaxWarps = 24, kTileHeight = 16;
 
 // The adapters of one product. A slot's row of `low_rank` has each pair's ranks, side by side.
 struct SlotAdapters {
@@ -81,10 +74,26 @@ struct ShrinkSlots : Kernel {
   }
 };
 
+// The start of down's weights, of which each of gate_up's tiles asks L2 for a piece when it is
+// done.
+struct Prefetch {
+  const char* codes;
+  int64_t expert_bytes;
+  uint32_t tile_bytes;
+};
+
+// A quarter of the weights bridges the start of down's blocks: on an H100 it takes one fp8 token of
+// Qwen3-30B-A3B from 17.4 to 16.5 us. More holds up gate_up.
+Prefetch prefetch_of(const Weight& down, int64_t slots, int64_t tiles) {
+  constexpr int64_t kMostBytes = 6 << 20;
+  const int64_t row_bytes = down.columns * (down.is_4_bit() ? 4 : down.is_fp8() ? 8 : 16) / 8;
+  const int64_t bytes = min(down.rows * row_bytes / 4, kMostBytes / slots);
+  return {static_cast<const char*>(down.codes), down.expert_bytes,
+          down.row_bytes == row_bytes ? uint32_t(bytes / tiles / 16 * 16) : 0};
+}
+
 // What the kernels of the two products have in common.
 struct SlotProduct : Kernel {
-  static constexpr int kThreads = BOUND;
-
   struct Shared {
     float sums[kMaxWarps][kTileHeight], results[kMaxWarps][kTileHeight];
     float topk_weights[kMaxWarps];
@@ -103,9 +112,7 @@ struct SlotProduct : Kernel {
   const void* topk_weights;
   int64_t weights_token_stride, weights_slot_stride;
   SlotAdapters adapters;
-  int cross, late;
-  const char* next_codes;
-  int64_t next_bytes;
+  Prefetch ahead;
 };
 
 // A team of warps splits the spans of a slot's tile. For gate_up a block is one team, and a tile is
@@ -114,7 +121,11 @@ struct SlotProduct : Kernel {
 template <class Format, bool kLongGroups, bool kDown>
 struct SlotTile : SlotProduct {
   using Gemv = WarpGemv<Format, kLongGroups>;
-  static constexpr bool is_down() { return kDown; }
+
+  // The 4-bit decoders would spill with 64 registers. Only int4's down gains more from having all
+  // its blocks resident.
+  static constexpr int kThreads =
+      (Format::kBits > 4 || (kDown && kLongGroups) ? 32 : kMaxWarps) * device::kWarp;
 
   // Of the result. Rows past the end repeat earlier ones.
   DEVICE int column_of(int tile, int row) const {
@@ -153,7 +164,6 @@ struct SlotTile : SlotProduct {
   }
 
   DEVICE void operator()(Shared& shared) const {
-    TRACE(0, 0);
     const auto in_grid = out_rows.divide(device::block());
     const int tile = in_grid.whole, out_row = in_grid.rest;
     const int own_warp = device::shuffle(warp(), 0), size = team_warps;
@@ -169,22 +179,13 @@ struct SlotTile : SlotProduct {
     Gemv gemv(weight, weight_row(tile, 2 * fragment_row()),
               row_of<F16>(input, kDown ? slot : token));
     const int expert = routing.expert_for(own_id);
-    TRACE(1, expert);
     if (!kDown && expert < 0) return device::await_previous();
 
     gemv.choose(max(expert, 0));
     const int own_spans = expert < 0 ? 0 : spans;
     typename Gemv::Span loaded;
     if (expert >= 0) gemv.load(loaded, member);
-    const auto cross_now = [&](int when) {
-#if __CUDA_ARCH__ >= 900 && !defined(LLM_KERNELS_EMU)
-      if (!kDown && cross && when == late && device::thread() == 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                         next_codes + expert * next_bytes + tile * cross),
-                     "r"(cross));
-#endif
-    };
-    if (!kDown && member + size >= spans) device::release_next(), cross_now(1);
+    if (!kDown && member + size >= spans) device::release_next();
 
     // The team's first warp finishes its rows.
     const int row = lane() % kTileHeight;
@@ -198,9 +199,7 @@ struct SlotTile : SlotProduct {
     }
     if constexpr (kDown) {
       if (member == 0 && lane() == 0) shared.topk_weights[j] = finishes ? topk_weight(token, j) : 0;
-      TRACE(2, 0);
       await_inputs();
-      TRACE(3, 0);
     }
 
     float amax = 0, sums[2] = {};
@@ -210,15 +209,17 @@ struct SlotTile : SlotProduct {
 #pragma unroll 1
     for (int span = member; span < own_spans;) {
       auto channels = gemv.channels(span);
-      TRACE(4, channels.words[0]);
       float token_scale = 1;
       if constexpr (Format::kFp8) token_scale = gemv.quantise(channels, type, amax);
       gemv.multiply(sums, loaded, span, channels, token_scale);
       if ((span += size) >= own_spans) break;
       gemv.load(loaded, span);
-      if (!kDown && span + size >= spans) device::release_next(), cross_now(1);
+      if (!kDown && span + size >= spans) device::release_next();
     }
-    cross_now(2);
+    if (!kDown && ahead.tile_bytes && device::thread() == 0) {
+      prefetch_l2_bulk(ahead.codes + expert * ahead.expert_bytes + tile * ahead.tile_bytes,
+                       ahead.tile_bytes);
+    }
     const float total = Gemv::total(sums);
     if (fragment_part() < 2)
       shared.sums[team * size + member][2 * fragment_row() + fragment_part()] = total;
@@ -233,7 +234,6 @@ struct SlotTile : SlotProduct {
     F16* to = row_of<F16>(out, out_row) + column_of(tile, row);
     const bool writes = column_of(tile, row) == tile * (kDown ? kTileHeight : 8) + lane();
     device::barrier();
-    TRACE(5, 0);
     if (member > 0) return;
 
     // The halves of the warp take every other warp's sums.
@@ -263,7 +263,6 @@ struct SlotTile : SlotProduct {
       }
       if (writes) result.store(reinterpret_cast<T*>(to));
     });
-    TRACE(6, 0);
   }
 
   DEVICE float weighted_sum(const Shared& shared, int row) const {
@@ -323,41 +322,54 @@ void launch_product(const ExpertsArgs& args, const Routing& routing, Matrix inpu
   const GemvWeight lean(weight, args.type);
   const int teams = kDown ? int(args.k) : 1, out_rows = routing.slots / teams;
   const int64_t tiles = ceil_div(weight.rows, kTileHeight);
-  const int64_t resident = BOUND / 32 * sm_count(context) / (tiles * out_rows);
-  int most = int(clamp<int64_t>(resident, 4, kDown ? 24 : weight.is_4_bit() ? 8 : 16));
-  if (expert_knobs.warps[kDown]) most = expert_knobs.warps[kDown];
-  const int rounds = int(ceil_div(lean.spans(), max(most / teams, 1)));
-  const int team_warps = int(ceil_div(lean.spans(), rounds));
-  const SlotProduct product{
-      {},
-      routing,
-      Divisor(out_rows),
-      team_warps,
-      lean,
-      lean.spans(),
-      int(kDown ? weight.rows : weight.rows / 2),
-      input,
-      out,
-      kDown ? args.down_bias : args.gate_up_bias,
-      args.type,
-      args.weights_type,
-      args.gate,
-      args.topk_weights,
-      args.weights_token_stride,
-      args.weights_slot_stride,
-      adapters,
-      int(args.down.expert_bytes * expert_knobs.cross / 100 / tiles / 16 * 16),
-      expert_knobs.late,
-      (const char*)args.down.codes,
-      args.down.expert_bytes};
+  const SlotProduct product{{},
+                            routing,
+                            Divisor(out_rows),
+                            0,
+                            lean,
+                            lean.spans(),
+                            int(kDown ? weight.rows : weight.rows / 2),
+                            input,
+                            out,
+                            kDown ? args.down_bias : args.gate_up_bias,
+                            args.type,
+                            args.weights_type,
+                            args.gate,
+                            args.topk_weights,
+                            args.weights_token_stride,
+                            args.weights_slot_stride,
+                            adapters,
+                            prefetch_of(args.down, routing.slots, tiles)};
+  const auto run = [&](auto kernel) {
+    // Blocks are as large as lets all be resident, but gate_up leaves down room to start. Among
+    // many waves, a warp that takes more than kMostRounds spans only lengthens the last.
+    constexpr int kLeastWarps = 4, kMostRounds = 2;
+    const int64_t resident =
+        kernel.kThreads / device::kWarp * sm_count(context) / (tiles * out_rows);
+    const int64_t least =
+        max<int64_t>(kLeastWarps, kDown ? 0 : ceil_div(lean.spans(), kMostRounds));
+    const int64_t warps = min<int64_t>(max(resident, least), kDown               ? kMaxWarps
+                                                             : weight.is_4_bit() ? 8
+                                                                                 : 16);
+    kernel.team_warps =
+        int(ceil_div(lean.spans(), ceil_div(lean.spans(), max<int64_t>(warps / teams, 1))));
+    device::launch(kernel, tiles * out_rows, teams * kernel.team_warps * device::kWarp, context);
+  };
   with_format(weight, args.type, [&](auto format) {
     using Format = decltype(format);
-    const auto run = [&](auto kernel) {
-      device::launch(kernel, tiles * out_rows, teams * team_warps * device::kWarp, context);
-    };
-    Format::kInt4&& lean.has_long_groups() ? run(SlotTile<Format, Format::kInt4, kDown>{product})
-                                           : run(SlotTile<Format, false, kDown>{product});
+    if (Format::kInt4 && lean.has_long_groups())
+      return run(SlotTile<Format, Format::kInt4, kDown>{product});
+    run(SlotTile<Format, false, kDown>{product});
   });
+}
+
+// Slots of one expert each read it, though mostly from L2. On an H100 that beats the plan and its
+// launches at 8 tokens of Qwen3-30B-A3B (int4: 53 against 60 us) but not at 16 (87 against 83), and
+// loses at 4 tokens on Mixtral's few experts.
+bool is_few(const ExpertsArgs& args, const Routing& routing) {
+  constexpr int kMostSlots = 64;
+  return routing.slots <= kMostSlots &&
+         (args.tokens <= 2 || 2 * routing.slots <= routing.choices());
 }
 
 bool suits(const Weight& weight, Gate gate, Float type) {
@@ -379,15 +391,15 @@ bool suits(const ExpertsLora& lora, const AdapterPair& pair) {
 
 bool try_streamed(const ExpertsArgs& args, const Routing& routing, Context& context) {
   const ExpertsLora& lora = args.lora;
-  if (context.batch_invariant || routing.slots > expert_knobs.most_slots || args.k > kMaxWarps ||
+  if (context.batch_invariant || !is_few(args, routing) || args.k > kMaxWarps ||
       !suits(args.gate_up, args.gate, args.type) || !suits(args.down, Gate::none, args.type) ||
       !wide_rows(args.type, args.input) || !suits(lora, lora.gate) || !suits(lora, lora.up) ||
       !suits(lora, lora.down)) {
     return false;
   }
   const Matrix gated = scratch_rows(routing.slots, args.down.columns, size_of(args.type), context);
-  if (expert_knobs.only & 1) launch_product<false>(args, routing, args.input, gated, context);
-  if (expert_knobs.only & 2) launch_product<true>(args, routing, gated, args.out, context);
+  launch_product<false>(args, routing, args.input, gated, context);
+  launch_product<true>(args, routing, gated, args.out, context);
   return true;
 }
 

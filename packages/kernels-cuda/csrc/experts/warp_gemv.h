@@ -80,9 +80,6 @@ class WarpGemv {
         token_(static_cast<const T*>(token) + first_channel()),
         row_(row) {
     hold(codes_);
-#if HOLD
-    hold(token_, row_);
-#endif
   }
 
   DEVICE void choose(uint32_t expert) {

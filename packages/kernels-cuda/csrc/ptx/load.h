@@ -85,6 +85,15 @@ DEVICE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
+// The same for a multiple of 16 bytes that start on 16, in one instruction. Before sm_90 it does
+// nothing.
+DEVICE void prefetch_l2_bulk([[maybe_unused]] const void* address, [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(address)),
+               "r"(bytes));
+#endif
+}
+
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPendingGroups>
