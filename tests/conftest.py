@@ -1,9 +1,12 @@
 """Chooses the backend under test, and with it the tests that apply."""
 
+import gc
 import os
 
 # Idle OpenMP threads spin by default, which makes small ops crawl when the cores are shared.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Imports and collection make a million objects that last, which each garbage collection would walk.
+gc.disable()
 
 import pytest
 import torch
@@ -30,6 +33,11 @@ def pytest_addoption(parser):
         "--data-on-cpu",
         action="store_true",
         help="make the test data and run the reference on the CPU, even for a CUDA or ROCm device",
+    )
+    parser.addoption(
+        "--in-order",
+        action="store_true",
+        help="the device runs a kernel's programs one by one, so calls are not repeated for races",
     )
     parser.addoption(
         "--shard",
@@ -82,6 +90,15 @@ def pytest_collection_modifyitems(config, items):
         kept = kept[first::step]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
+def pytest_sessionfinish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

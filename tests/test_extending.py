@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import pytest
 from installed import sites
@@ -59,8 +58,7 @@ def test_a_derived_file_is_up_to_date(path):
 def run(tmp_path_factory):
     """Runs Python in a copy of the tree that has the new ops, and no other CPU kernel."""
     root = tmp_path_factory.mktemp("tree")
-    for folder in ("common", "devtools", "docs", "packages", "tests"):
-        shutil.copytree(sites.ROOT / folder, root / folder, symlinks=True)
+    sites.copy_sources(root, "common", "devtools", "docs", "packages", "tests")
     kernels = root / "packages/kernels-cpu/csrc"
     for old in (*kernels.glob("kernels/*.cpp"), kernels / "moe_align.cpp"):
         old.unlink()

@@ -7,7 +7,8 @@ from .rig import Rig  # noqa: E402
 
 @pytest.fixture
 def rig(device, request):
-    return Rig(device, request.node.name, request.config.getoption("data_on_cpu"))
+    options = map(request.config.getoption, ("data_on_cpu", "in_order"))
+    return Rig(device, request.node.name, *options)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -26,8 +26,9 @@ def _pools(device):
 class Rig:
     """Data and expected results live on `home`; only `run` touches the device under test."""
 
-    def __init__(self, device, seed, data_on_cpu=False):
+    def __init__(self, device, seed, data_on_cpu=False, in_order=False):
         self.device = device
+        self._runs = 1 if in_order else 2
         # Other accelerators may lack float64 or fp8 casts.
         self.home = device if device.type == "cuda" and not data_on_cpu else torch.device("cpu")
         self.random = random.Random(seed)
@@ -89,12 +90,12 @@ class Rig:
         tensors, memories = zip(*placed, strict=True)
         before = [memory.clone() for memory in memories]
         runs = []
-        for _ in range(2):
+        for _ in range(self._runs):
             runs.append([Arg(result).copy_to(self.home) for result in call(tensors)])
             for arg, tensor in zip(call.written(call.args), call.written(tensors), strict=True):
                 bits(tensor).copy_(bits(arg.values))
         assert_all_same_bits(memories, before, "a byte outside the outputs changed")
-        assert_all_same_bits(runs[1], runs[0], "the second run differs from the first")
+        assert_all_same_bits(runs[-1], runs[0], "the second run differs from the first")
         return runs[0]
 
     def reference(self, call):

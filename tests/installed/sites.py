@@ -54,10 +54,16 @@ def write_wheel(folder, module, version, source, entry_points=""):
     return path
 
 
+def copy_sources(root, *folders):
+    """Another session may be writing bytecode there, under a name that it soon drops."""
+    for folder in folders:
+        fleeting = shutil.ignore_patterns("*.pyc.*")
+        shutil.copytree(ROOT / folder, root / folder, symlinks=True, ignore=fleeting)
+
+
 def commit_sources(repository):
     """Makes a git repository of the packages as they are in the working tree."""
-    for folder in ("common", "packages"):
-        shutil.copytree(ROOT / folder, repository / folder, symlinks=True)
+    copy_sources(repository, "common", "packages")
     shutil.copy(ROOT / ".gitignore", repository)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
