@@ -95,9 +95,10 @@ void launch(const Product& product, Context& context) {
 }
 
 void launch(const LinearArgs& args, Context& context) {
-  const Matrix bias{const_cast<void*>(args.bias), 0};
-  const Product product{args.out, args.input, args.input_scales, args.tokens, args.weight,
-                        bias,     Matrix{},   args.gate,         args.type};
+  Product product{args.out, args.input, args.input_scales, args.tokens, args.weight};
+  product.bias = {const_cast<void*>(args.bias), 0};
+  product.gate = args.gate;
+  product.type = args.type;
   if (try_streamed(product, args.quantised, context)) return;
   if (suits_cublas(args, context)) return launch_cublas(args, context);
   launch(AnyProduct{product, args.quantised, args.tokens}, context);

@@ -42,10 +42,7 @@ DEVICE void write_result(const Product& product, int expert, int place, int colu
     }
     const auto bias =
         Pack<T, N>::load_or_zeros(row_of<T>(product.bias, expert) + row, product.bias.data);
-    const auto values = Pack<T, N>::of([&](int i) { return sums[i] + bias[i]; });
-    if (!product.addend.data) return values;
-    const auto addend = Pack<T, N>::load(row_of<T>(product.addend, out_row) + row);
-    return Pack<T, N>::of([&](int i) { return values[i] + addend[i]; });
+    return Pack<T, N>::of([&](int i) { return sums[i] + bias[i]; });
   };
   Pack<T, N> result = values_of(0);
   if (product.gate != Gate::none) result = gated(product.gate, result, values_of(1));

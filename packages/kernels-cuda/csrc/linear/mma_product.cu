@@ -7,20 +7,20 @@
 namespace llm_kernels {
 namespace {
 
-// sm_86, sm_89 and sm_120 have 99 KB for one block, or 49 KB for each of two.
+// Each fits the 99 KB of sm_86, sm_89 and sm_120, and the first does so twice.
 struct FewTokens {
   static constexpr int kRows = 64, kTokens = 16, kWarpRows = 16, kWarpTokens = 16;
-  static constexpr int k4BitColumns = 128, kRingBytes = 48 * 1024, kBlocksPerSm = 2;
+  static constexpr int k4BitColumns = 128, kStages = 4;
 };
 
 struct SomeTokens {
   static constexpr int kRows = 128, kTokens = 64, kWarpRows = 32, kWarpTokens = 32;
-  static constexpr int k4BitColumns = 64, kRingBytes = 76 * 1024, kBlocksPerSm = 1;
+  static constexpr int k4BitColumns = 64, kStages = 4;
 };
 
 struct ManyTokens {
   static constexpr int kRows = 128, kTokens = 128, kWarpRows = 32, kWarpTokens = 64;
-  static constexpr int k4BitColumns = 64, kRingBytes = 98 * 1024, kBlocksPerSm = 1;
+  static constexpr int k4BitColumns = 64, kStages = 3;
 };
 
 template <class Visit>
@@ -49,13 +49,17 @@ struct SplitSums {
 template <class Format, class Config>
 struct MmaProduct : Kernel {
   using Tile = MmaTile<Format, Config>;
-  static constexpr int kThreads = Tile::kThreads, kStages = Tile::kStages;
+  static constexpr int kThreads = Tile::kThreads, kStages = Config::kStages;
+  // That is 128 registers, but for fp8's largest tile, which has a second set of sums.
+  static constexpr int kResidentBlocks = Format::kFp8 && Config::kTokens > 64 ? 1 : 512 / kThreads;
   static constexpr int kRows = Config::kRows, kTokens = Config::kTokens;
 
   union Shared {
     typename Tile::Stage stages[kStages];
     alignas(16) float sums[kTokens][kRows + 4];  // padded, so that a fragment covers all banks
   };
+
+  static_assert(sizeof(Shared) < 99 * 1024);
 
   Product product;
   SplitSums split;
@@ -167,7 +171,8 @@ void launch_tiles(const Product& product, Context& context) {
       groups.tiles ? groups.max_tiles * parts_per_tile : ceil_div(product.tokens, Config::kTokens);
   const int64_t tiles = row_tiles * token_tiles;
 
-  const int64_t room = sm_count(context) * Config::kBlocksPerSm / tiles;
+  const int64_t fitting = device::traits(context).shared_bytes / sizeof(typename Chosen::Shared);
+  const int64_t room = sm_count(context) * min<int64_t>(fitting, Chosen::kResidentBlocks) / tiles;
   const int64_t most =
       groups.tiles || context.batch_invariant ? 1 : weight.columns / kMinSplitColumns;
   const int64_t steps = ceil_div(weight.columns, Chosen::Tile::kColumns);

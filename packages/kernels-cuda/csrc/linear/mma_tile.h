@@ -62,8 +62,6 @@ struct MmaTile {
     ChunkRows<kRows, kColumns * Format::kBits / 8> codes;
     ChunkRows<kTokens, kColumns * kInputBytes> input;
   };
-  static constexpr int kStages = Config::kRingBytes / sizeof(Stage);
-  static_assert(kStages >= 3);
 
   static DEVICE bool starts_group(const Weight& weight, int run) {
     return Format::kMxfp4 || run == 0 ||
@@ -95,7 +93,8 @@ struct MmaTile {
   // tile's second half is the partners of its first.
   class Loader {
    public:
-    DEVICE Loader(const Product& product, Places places, int first_column) : product_(product), tokens_(places.count) {
+    DEVICE Loader(const Product& product, Places places, int first_column)
+        : product_(product), tokens_(places.count) {
       const Weight& weight = product.weight;
       const int width = int(width_of(weight, product.gate));
       const auto weight_row = [&](int row) {

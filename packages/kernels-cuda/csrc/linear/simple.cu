@@ -1,7 +1,7 @@
 // The product of any shape and type. A warp takes one element of the result at a time, and its
 // lanes share the columns, so a token's bits depend on nothing else.
 #include "linear/epilogue.h"
-#include "linear/staging.h"
+#include "linear/kernels.h"
 #include "portable/indexing.h"
 #include "ptx/convert.h"
 

@@ -1,4 +1,5 @@
 #include "linear/epilogue.h"
+#include "linear/kernels.h"
 #include "linear/staging.h"
 #include "portable/indexing.h"
 
@@ -126,8 +127,7 @@ void launch(const AnyProduct& any, Context& context) {
 
   // With groups, only the device knows which rows of the result are written.
   const bool out_aligned = on_16_bytes(product.out, 2);
-  if (!suits_tiles(weight, product.gate, product.type) || (product.groups.tiles && !out_aligned) ||
-      (product.addend.data && !on_16_bytes(product.addend, 2))) {
+  if (!suits_tiles(weight, product.gate, product.type) || (product.groups.tiles && !out_aligned)) {
     return launch_product_simple(product, context);
   }
 

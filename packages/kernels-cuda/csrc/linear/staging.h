@@ -24,7 +24,4 @@ inline Matrix scratch_rows(int64_t rows, int64_t columns, int element, Context& 
 // Any launch that it adds ahead of the product writes only scratch memory.
 void launch(const AnyProduct& product, Context& context);
 
-// The slow kernel. It follows the weight's `order`, but an fp8 weight with columns needs codes.
-void launch_product_simple(const Product& product, Context& context);
-
 }  // namespace llm_kernels

@@ -31,8 +31,8 @@ using InputVector = Pack<F16, 8>;
 template <class Format>
 constexpr int kChunkVectors = 16 / Format::kBits;
 
-// Where a token's 16 bytes number `i` lie in shared memory, so that the quads of two tokens read all
-// banks when each lane reads kEach of them. They stay within their 128 bytes, since cp.async is
+// Where a token's 16 bytes number `i` lie in shared memory, so that the quads of two tokens read
+// all banks when each lane reads kEach of them. They stay within their 128 bytes, since cp.async is
 // several times slower if it has to scatter a line.
 template <int kEach>
 DEVICE int swizzled_input(unsigned token, unsigned i) {
@@ -57,11 +57,14 @@ DEVICE InputVector widened(uint32_t low, uint32_t high) {
   return {{widen_half(low, 0), widen_half(low, 1), widen_half(high, 0), widen_half(high, 1)}};
 }
 
+// Offsets into the weight have 32 bits.
 inline bool suits_stream(const Weight& weight, Gate gate, Float type) {
-  const int64_t longest = max(max(weight.scale_group_stride, weight.zero_group_stride),
-                              max(weight.scale_row_stride * weight.rows, weight.row_bytes));
-  return suits_tiles(weight, gate, type) && weight.columns % (weight.is_fp8() ? 16 : 8) == 0 &&
-         longest < 1 << 28 && !weight.order;
+  const int64_t groups = ((weight.columns - 1) >> weight.group_shift) + 1;
+  const int64_t most_scales = max(weight.scale_group_stride, weight.zero_group_stride) * groups +
+                              weight.scale_row_stride * weight.rows;
+  return suits_tiles(weight, gate, type) && !weight.order && weight.rows >= kTileRows &&
+         weight.columns % (weight.is_fp8() ? 16 : 8) == 0 && weight.columns < 1 << 24 &&
+         weight.rows * weight.row_bytes + 2 * weight.columns <= UINT32_MAX && most_scales < 1 << 29;
 }
 
 // Where an int4 group holds a whole piece, its scale goes on the fp32 sums and not on each weight.
@@ -82,8 +85,8 @@ class WeightStream {
   static constexpr int kHalfBytes = Format::kFp8 ? 4 : 8 * kScaleBytes;
 
  public:
-  // [n][i] is of token 8 * n + 2 * fragment_part() + i % 2, and row 2 * fragment_row() + i / 2. They
-  // have yet to be multiplied by kFactor, and by an fp8 row's scale.
+  // [n][i] is of token 8 * n + 2 * fragment_part() + i % 2, and row 2 * fragment_row() + i / 2.
+  // They have yet to be multiplied by kFactor, and by an fp8 row's scale.
   using Sums = float[N][4];
   static constexpr float kFactor = kLongGroups ? Int4Steps<T>::kPerStep : 1;
 
@@ -93,9 +96,10 @@ class WeightStream {
     uint8_t zeros[kSets * 2][4];
   };
 
-  // Where a lane copies from.
-  struct Tile {
-    const char *codes[2], *scales, *zeros;
+  // What a lane copies of a step: a chunk of every fourth row, and perhaps a set's half.
+  struct Copies {
+    const void *codes[4], *scales, *zeros;
+    bool present;
   };
 
   // A lane's share of a stage.
@@ -104,61 +108,69 @@ class WeightStream {
     uint32_t scales[kPieces], zeros[kPieces];
   };
 
-  explicit WeightStream(const Weight& weight)
-      : codes_(static_cast<const char*>(weight.codes)),
+  // A tile's second eight rows start `apart` from its first.
+  WeightStream(const Weight& weight, int apart)
+      : apart_(apart),
         row_bytes_(uint32_t(weight.row_bytes)),
         last_(int(ceil_div(weight.columns * Format::kBits, 128) - 1)),
         steps_(last_ / 8 + 1),
-        run_shift_(Format::kInt4 ? weight.group_shift - 5 : Format::kFp8 ? 3 : 0),
+        run_shift_(Format::kInt4  ? weight.group_shift - 5
+                   : Format::kFp8 ? 3
+                                  : 0),
         scales_(static_cast<const char*>(weight.scales)),
-        zeros_(weight.zeros),
+        zeros_(reinterpret_cast<const char*>(weight.zeros)),
         scale_group_bytes_(uint32_t(weight.scale_group_stride * kScaleBytes)),
-        other_bytes_(uint32_t(4 * (Format::kFp8 ? weight.scale_row_stride : weight.zero_group_stride))),
+        other_bytes_(
+            uint32_t(4 * (Format::kFp8 ? weight.scale_row_stride : weight.zero_group_stride))),
         blocks_(weight.format == WeightFormat::fp8_blocks),
-        converts_(weight.scales_type != kFloatOf<T>) {}
+        converts_(weight.scales_type != kFloatOf<T>) {
+    for (int i = 0; i < 4; ++i) {
+      codes_[i] =
+          static_cast<const char*>(weight.codes) + (i % 2 * 4 + i / 2 * apart) * weight.row_bytes;
+    }
+  }
 
+  constexpr int apart() const { return apart_; }
   constexpr int steps() const { return steps_; }
   constexpr bool has_blocks() const { return Format::kFp8 && blocks_; }
 
-  // Eight rows from each of these, which are multiples of 8.
-  DEVICE Tile tile(uint32_t first, uint32_t second) const {
-    const char* own = codes_ + (unsigned(lane()) / 8 * row_bytes_ + lane() % 8 * 16);
-    const uint32_t half = lane() % 2 ? second : first;
-    return {{own + uint64_t{first} * row_bytes_, own + uint64_t{second} * row_bytes_},
-            scales_ + (Format::kFp8 ? half / kFp8Block * other_bytes_ : half * kScaleBytes),
-            reinterpret_cast<const char*>(zeros_) + half / 2};
+  // `row` is a multiple of 8. Past a row's end, codes are zero and scales repeat.
+  DEVICE Copies copies(uint32_t row, int step) const {
+    const uint32_t own = unsigned(lane()) / 8 * row_bytes_ + lane() % 8 * 16;
+    const uint32_t code = step * kStepBytes + (row * row_bytes_ + own);
+    const uint32_t group = min(step * 8 + lane() / 2 * (8 / kSets), last_) >> run_shift_;
+    const uint32_t half = row + lane() % 2 * apart_;
+    const uint32_t scale = Format::kFp8 ? half / kFp8Block * other_bytes_ : half * kScaleBytes;
+    return {{codes_[0] + code, codes_[1] + code, codes_[2] + code, codes_[3] + code},
+            scales_ + (group * scale_group_bytes_ + scale),
+            zeros_ + (group * other_bytes_ + half / 2),
+            step * 8 + lane() % 8 <= last_};
   }
 
-  // Starts the copies of a step, and leaves their commit to the caller. Past a row's end, codes are
-  // zero and scales repeat.
-  DEVICE void copy(Stage& to, const Tile& tile, int step) const {
-    const bool present = step * 8 + lane() % 8 <= last_;
+  // Leaves the commit to the caller.
+  DEVICE void start(Stage& to, const Copies& copies) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       cp_async_once(&to.codes[lane() / 8][lane() % 8 ^ swizzle(lane() / 8)], i * 4 * kStepBytes,
-                       tile.codes[i / 2] + (step * kStepBytes + i % 2 * 4 * row_bytes_), present);
+                    copies.codes[i], copies.present);
     }
     if constexpr (!Format::kPlain) {
-      const uint64_t group = own_group(step);
       cp_async_once_if<kHalfBytes>(copies_scales(), &to.scales[0][0] + lane() * kHalfBytes,
-                              tile.scales + group * scale_group_bytes_);
-      if constexpr (Format::kInt4) {
-        cp_async_once_if<4>(copies_scales() && has_zeros(), &to.zeros[0][0] + lane() * 4,
-                       tile.zeros + group * other_bytes_);
-      }
+                                   copies.scales);
+    }
+    if constexpr (Format::kInt4) {
+      cp_async_once_if<4>(copies_scales() && has_zeros(), &to.zeros[0][0] + lane() * 4,
+                          copies.zeros);
     }
   }
 
   // Brings the same into L2. Unlike a copy, this may precede the wait for the previous kernel.
-  DEVICE void prefetch(const Tile& tile, int step) const {
-    if (step * 8 + lane() % 8 <= last_) {
-      const char* half = lane() % 2 ? tile.codes[1] : tile.codes[0];
-      prefetch_l2(half + (step * kStepBytes + lane() / 2 % 2 * 4 * row_bytes_));
-    }
-    if (!copies_scales()) return;
-    const uint64_t group = own_group(step);
-    prefetch_l2(tile.scales + group * scale_group_bytes_);
-    if (has_zeros()) prefetch_l2(tile.zeros + group * other_bytes_);
+  DEVICE void prefetch(const Copies& copies) const {
+    const void *even = lane() & 2 ? copies.codes[2] : copies.codes[0],
+               *odd = lane() & 2 ? copies.codes[3] : copies.codes[1];
+    if (copies.present) prefetch_l2(lane() % 2 ? odd : even);
+    if (copies_scales()) prefetch_l2(copies.scales);
+    if (copies_scales() && has_zeros()) prefetch_l2(copies.zeros);
   }
 
   // Once each lane has waited for its copies. The stage is then free for another step.
@@ -226,7 +238,8 @@ class WeightStream {
                        [&](int row, int w) { return decoders[row].pair(codes[row].words[w], i); });
         }
         if constexpr (kLongGroups) {
-          add_scaled(sums, unscaled[piece], [&](int, int i) { return Pack<T, 2>{{scales}}[i / 2]; });
+          add_scaled(sums, unscaled[piece],
+                     [&](int, int i) { return Pack<T, 2>{{scales}}[i / 2]; });
         }
       }
     }
@@ -246,10 +259,6 @@ class WeightStream {
   // A lane for each set and half.
   DEVICE bool copies_scales() const {
     return (Format::kBits == 4 || has_blocks()) && lane() < kSets * 2;
-  }
-
-  DEVICE uint32_t own_group(int step) const {
-    return min(step * 8 + lane() / 2 * (8 / kSets), last_) >> run_shift_;
   }
 
   DEVICE uint32_t own_scales(uint32_t pair) const {
@@ -277,14 +286,15 @@ class WeightStream {
     }
   }
 
-  const char* codes_;
-  uint32_t row_bytes_;
+  const char* codes_[4];  // rows 0, 4, 8 and 12 of the first tile
+  uint32_t apart_, row_bytes_;
   int last_, steps_;  // the last chunk of a row, and its steps
   int run_shift_;     // from a chunk to its group
   const char* scales_;
-  const uint32_t* zeros_;
+  const char* zeros_;
   uint32_t scale_group_bytes_;
-  uint32_t other_bytes_;  // from a group's zero points to the next's, or from a block's to those below
+  uint32_t
+      other_bytes_;  // from a group's zero points to the next's, or from a block's to those below
   bool blocks_, converts_;
 };
 

@@ -1,73 +1,70 @@
-// The input of a streamed product: one step of up to 16 tokens in a warp's registers.
+// The input of a streamed product: one step of a few tokens in a warp's registers.
 #pragma once
 
 #include "linear/stream.h"
 
 namespace llm_kernels {
 
-// It comes through shared memory in parts as large as a step of weights. For 4-bit weights a part is
-// a piece of eight tokens; otherwise there is one. An fp8 weight needs codes.
-template <class Format>
+// An fp8 weight needs codes.
+template <class Format, int kTokens>
 class HeldInput {
-  static constexpr int kEach = Format::kBits == 4 ? 4 : 1;  // chunks of a lane for a piece
-  static constexpr int kPartTokens = Format::kBits == 4 ? 8 : 16, kChunks = 128 / kPartTokens;
   static constexpr int kElementBytes = Format::kFp8 ? 1 : 2;
+  static constexpr int kChunks = kStepColumns<Format> * kElementBytes / 16;  // of a token
+  static constexpr int kEach = kChunks / 8;  // of a lane, for a piece
 
  public:
-  static constexpr int kTokens = 16, kParts = kEach;
+  // A step's way through shared memory.
+  struct alignas(128) Buffer {
+    InputVector chunks[kTokens * kChunks + (Format::kFp8 ? kTokens / 4 : 0)];
 
-  struct Part {
-    InputVector chunks[kPartTokens][kChunks];
-    float scales[kTokens];
+    DEVICE float* scales() { return reinterpret_cast<float*>(chunks + kTokens * kChunks); }
   };
 
-  // Starts the copies of a part, with zeros for absent tokens and columns.
-  static DEVICE void copy(Part& to, const StreamSource& source, int step, int part) {
+  // Starts the copies, with zeros for absent tokens and columns.
+  static DEVICE void start(Buffer& to, const StreamSource& source, int step) {
     constexpr int kTokensAtOnce = device::kWarp / kChunks;
-    const int chunk = lane() % kChunks, row = lane() / kChunks;
-    const int token = part % 2 * 8 + row;
-    const int byte = step * kStepColumns<Format> * kElementBytes + (part / 2 * kChunks + chunk) * 16;
+    const int chunk = lane() % kChunks, first = lane() / kChunks;
+    const int byte = (step * kChunks + chunk) * 16;
     const int64_t stride = source.matrix.stride * kElementBytes;
-    const char* from = static_cast<const char*>(source.matrix.data) + token * stride + byte;
-    const int present = byte < source.columns * kElementBytes ? source.tokens - token : 0;
+    const char* from = static_cast<const char*>(source.matrix.data) + first * stride + byte;
+    const int present = byte < source.columns * kElementBytes ? source.tokens - first : 0;
 #pragma unroll
-    for (int i = 0; i < kPartTokens; i += kTokensAtOnce) {
-      cp_async_in_line(&to.chunks[row + i][swizzled_input<kEach>(row, chunk)], from + i * stride,
-                       i < present);
+    for (int i = 0; i < kTokens; i += kTokensAtOnce, from += kTokensAtOnce * stride) {
+      cp_async_in_line(&to.chunks[(first + i) * kChunks + swizzled_input<kEach>(first + i, chunk)],
+                       from, i < present);
     }
     if (Format::kFp8 && lane() < source.tokens) {
-      cp_async_first<4>(&to.scales[lane()], source.scale_of(lane(), step), 4);
+      cp_async_first<4>(to.scales() + lane(), source.scale_of(lane(), step), 4);
     }
   }
 
-  // Once all lanes have waited for their copies.
-  DEVICE void take(const Part& from, int part) {
-    const auto chunk = [&](int row, int piece, int i) {
-      const int own = swizzled_input<kEach>(fragment_row(), fragment_part() * kEach);
-      return from.chunks[row + fragment_row()][own ^ (piece * 4 + i)];
-    };
+  // Once each lane has waited for its copies. The buffer is then free for another step.
+  DEVICE explicit HeldInput(Buffer& from) {
+    const int own = swizzled_input<kEach>(fragment_row(), fragment_part() * kEach);
+    device::sync_warp();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int n = i % 2, piece = i / 2;
-      if constexpr (Format::kBits == 4) {
-        vectors_[part % 2][part / 2][i] = chunk(0, 0, i);
-      } else if constexpr (Format::kPlain) {
-        vectors_[n][piece][0] = chunk(8 * n, piece, 0);
+    for (int j = 0; j < kTokens / 8 * kPieces * kEach; ++j) {
+      const int n = j / kEach / kPieces, piece = j / kEach % kPieces, i = j % kEach;
+      const int rest = piece * 4 * kEach + i;
+      const InputVector chunk =
+          from.chunks[(8 * n + fragment_row()) * kChunks + (own ^ rest % 8) + rest / 8 * 8];
+      if constexpr (Format::kFp8) {
+        vectors_[n][piece][0] = widened(chunk.words[0], chunk.words[1]);
+        vectors_[n][piece][1] = widened(chunk.words[2], chunk.words[3]);
+        scales_[j / 2][j % 2] = from.scales()[j / 2 * 8 + 2 * fragment_part() + j % 2];
       } else {
-        const InputVector codes = chunk(8 * n, piece, 0);
-        vectors_[n][piece][0] = widened(codes.words[0], codes.words[1]);
-        vectors_[n][piece][1] = widened(codes.words[2], codes.words[3]);
-        scales_[i / 2][i % 2] = from.scales[i / 2 * 8 + 2 * fragment_part() + i % 2];
+        vectors_[n][piece][i] = chunk;
       }
     }
+    device::sync_warp();
   }
 
   DEVICE InputVector vector(int n, int piece, int i) const { return vectors_[n][piece][i]; }
   DEVICE float scale(int n, int i) const { return scales_[n][i]; }
 
  private:
-  InputVector vectors_[2][kPieces][kChunkVectors<Format>];
-  float scales_[2][2];
+  InputVector vectors_[kTokens / 8][kPieces][kChunkVectors<Format>];
+  float scales_[kTokens / 8][2];
 };
 
 }  // namespace llm_kernels

@@ -23,7 +23,10 @@ class SharedInput {
 
   // `memory` starts on 128 bytes. `blocks` says whether an fp8 weight has them.
   DEVICE SharedInput(void* memory, int tokens, int steps, bool blocks)
-      : vectors_(static_cast<InputVector*>(memory)), tokens_(tokens), steps_(steps), blocks_(blocks) {}
+      : vectors_(static_cast<InputVector*>(memory)),
+        tokens_(tokens),
+        steps_(steps),
+        blocks_(blocks) {}
 
   // All threads of the block call start(), commit its copies and wait for them, and then call
   // finish(), which ends in a barrier.
@@ -34,7 +37,9 @@ class SharedInput {
       copy<F16>(source);
     }
     if (!Format::kFp8 || !source.scales.data) return;
-    const int token = device::thread() % kTokens, steps = token >= tokens_ ? 0 : blocks_ ? steps_ : 1;
+    const int token = device::thread() % kTokens, steps = token >= tokens_ ? 0
+                                                          : blocks_        ? steps_
+                                                                           : 1;
 #pragma unroll 1
     for (int step = device::thread() / kTokens; step < steps; step += kThreads / kTokens) {
       cp_async_first<4>(scales(step) + token, source.scale_of(token, step), 4);
@@ -127,7 +132,8 @@ class SharedInput {
     InputVector codes;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      codes.words[j] = widen_e4m3x2(round_to_e4m3x2(scale(values[2 * j]), scale(values[2 * j + 1])));
+      codes.words[j] =
+          widen_e4m3x2(round_to_e4m3x2(scale(values[2 * j]), scale(values[2 * j + 1])));
     }
     *at(token, i) = codes;
   }
@@ -175,7 +181,7 @@ class SharedInput {
 
   template <class T>
   DEVICE void quantise_tokens() const {
-    auto* maxima = reinterpret_cast<uint32_t(*)[kWarps]>(table() + steps_ * kTokens);
+    auto* maxima = reinterpret_cast<uint32_t (*)[kWarps]>(table() + steps_ * kTokens);
 #pragma unroll 1
     for (int token = 0; token < tokens_; ++token) {
       float amax = 0;

@@ -64,9 +64,10 @@ DEVICE uint32_t whole_shared_address(const void* pointer) {
 // cp_async_in_line() under that policy, to a constant number of bytes past `to`.
 DEVICE void cp_async_once(void* to, int past, const void* from, bool present) {
   const uint32_t address = whole_shared_address(to) + past;
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(address),
-               "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0), "l"(evict_first())
-               : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(address),
+      "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0), "l"(evict_first())
+      : "memory");
 }
 
 // 4, 8 or 16 bytes under that policy, if `wanted`. A branch around it would cost more.
@@ -87,10 +88,12 @@ DEVICE void prefetch_l2(const void* address) {
 
 // The same for a multiple of 16 bytes that start on 16, in one instruction. Before sm_90 it does
 // nothing.
-DEVICE void prefetch_l2_bulk([[maybe_unused]] const void* address, [[maybe_unused]] uint32_t bytes) {
+DEVICE void prefetch_l2_bulk([[maybe_unused]] const void* address,
+                             [[maybe_unused]] uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(address)),
-               "r"(bytes));
+  asm volatile(
+      "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(address)),
+      "r"(bytes));
 #endif
 }
 
