@@ -15,19 +15,6 @@ constexpr int kMaxCluster = 8;  // blocks; every GPU with clusters takes this ma
 
 DEVICE uint32_t shared_address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
-// A launch without clusters has one for each block.
-DEVICE int cluster_index() {
-  int index = 0;
-  LLM_KERNELS_ON_SM90("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
-
-DEVICE int rank_in_cluster() {
-  int rank = 0;
-  LLM_KERNELS_ON_SM90("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
 // Follows Mbarrier::init(). It orders nothing else, so it does not wait on L2.
 DEVICE void sync_cluster() {
   device::sync_warp();

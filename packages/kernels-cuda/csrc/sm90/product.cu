@@ -15,6 +15,7 @@ ProductParams::ProductParams(const Product& given, const ProductPlan& chosen,
   const ProductShape shape{weight.format, plan.tokens};
   grouped = product.groups.tiles, gathers = product.groups.input_rows;
   gated = product.gate != Gate::none;
+  cluster_blocks = Divisor(plan.cluster_blocks());
   band_tiles = Divisor(band_height(product, plan));
   band_items = Divisor(band_tiles.value() * row_sets(product, plan));
   tokens = product.tokens;
@@ -22,7 +23,7 @@ ProductParams::ProductParams(const Product& given, const ProductPlan& chosen,
   if (plan.splits > 1) product.groups.counter = nullptr;
 
   const int halves = gated ? 2 : 1, input_size = weight.is_fp8() ? 1 : 2;
-  width = weight.rows / halves, slab_width = plan.slab_rows / halves;
+  width = weight.rows / halves, slab_width = kSlabRows / halves;
   input_bytes = weight.columns * input_size;
   weights = TensorMap<4>(static_cast<const uint8_t*>(weight.codes),
                          weight.is_4_bit() ? round_up(weight.columns, kRun) / 2 : input_bytes,
@@ -39,8 +40,7 @@ ProductParams::ProductParams(const Product& given, const ProductPlan& chosen,
                          {{tokens, stride, piece_tokens}}, context);
   }
 
-  weight_policy = band_tiles.value() == 1 && KNOB(hint, 1) ? kEvictFirst : kEvictNormal;
-  if (KNOB(hint, 1) == 2) weight_policy = kEvictFirst;
+  weight_policy = band_tiles.value() == 1 ? kEvictFirst : kEvictNormal;
   const bool known = !grouped || product.groups.settled;
   prefetch_bytes = known && device::launches_early(context)
                        ? KNOB(prefetch, 64) * 1024 / (plan.slabs * kSlabRows)

@@ -24,7 +24,7 @@ struct WgmmaProduct : Kernel {
   // While the previous kernel still runs, the consumers ask L2 for the first boxes.
   DEVICE void prefetch(const ClusterPlace& place) const {
     constexpr int kLineBytes = 128;
-    const Work work = Work::of(cluster_index(), p, place);
+    const Work work = Work::of(place.cluster, p, place);
     const Weight& weight = p.product.weight;
     const int first = place.first_box * Shared::kBoxBytes;
     const int end =
@@ -44,7 +44,6 @@ struct WgmmaProduct : Kernel {
 
   DEVICE void consume(Shared& shared, int own_warp) const {
     const int consumer = own_warp / kWarpgroupWarps;
-    if (consumer == 0 && elect_one()) shared.init(p, own_warp);
     meet_initialised(p);
     const ClusterPlace place(p);
     if (p.prefetch_bytes > 0) prefetch(place);
@@ -66,16 +65,31 @@ struct WgmmaProduct : Kernel {
     }
   }
 
+  // The first read of each line of the argument takes 0.1 to 0.6 us, and a warp would meet several
+  // in turn. So each warp first asks for another one.
+  DEVICE int32_t touch_argument() const {
+    constexpr int kLineWords = 16, kLines = offsetof(ProductParams, weights) / (4 * kLineWords);
+    static_assert(kLines <= 2 * kWarpgroupWarps);
+    int32_t word =
+        reinterpret_cast<const int32_t*>(&p)[warp() % (2 * kWarpgroupWarps) * kLineWords];
+    hold(word);
+    return word;
+  }
+
   DEVICE void operator()(Shared& shared) const {
     STAMP(0);
+    const int32_t touched = touch_argument();
     const int own_warp = device::shuffle(warp(), 0);
-    if (own_warp < kWarpgroupWarps) {
-      if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
-      ProductProducer<Shared>(p, shared, own_warp).run();
-    } else {
+    if (own_warp / kWarpgroupWarps == 1 && elect_one()) shared.init(p, own_warp - kWarpgroupWarps);
+    // A jump to cold code takes as long, so the producer's comes first.
+    if (own_warp >= kWarpgroupWarps) {
       if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
       consume(shared, own_warp - kWarpgroupWarps);
+    } else {
+      if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
+      ProductProducer<Shared>(p, shared, own_warp).run();
     }
+    if (lane() == 0) shared.touched[own_warp] = touched;  // or the read would be dropped
   }
 };
 

@@ -57,7 +57,7 @@ struct ProductShape {
   constexpr int header_bytes() const {
     const int scale = format == WeightFormat::fp8 ? sizeof(float) : 0;
     const int job = 64 + max_boxes() * kSlabRows * (2 + scale) + tokens * (4 + scale);
-    return round_up(jobs() * job + 512, 8 * kSwizzleBytes);
+    return round_up(jobs() * job + 640, 8 * kSwizzleBytes);
   }
 };
 
@@ -65,7 +65,6 @@ struct ProductPlan {
   int tokens;       // of the ProductShape
   int tile_tokens;  // at most that
   int slabs;        // in a block
-  int slab_rows;    // kSlabRows, or fewer if that gives more SMs a share: a multiple of 8 a half
   int parts;        // consumers that share a slab, and take its boxes in turn
   int splits;       // blocks of a cluster that share a tile, and take a range of its boxes each
   int sharers;      // blocks of a cluster with adjacent rows, which load the input together: 1 or 2
@@ -82,7 +81,7 @@ inline int box_count(const Product& product, const ProductPlan& plan) {
 
 // How many clusters it takes to cover the weight's rows.
 inline int row_sets(const Product& product, const ProductPlan& plan) {
-  return ceil_div(product.weight.rows, plan.slab_rows * plan.slabs * plan.sharers);
+  return ceil_div(product.weight.rows, kSlabRows * plan.slabs * plan.sharers);
 }
 
 // Tiles in a band. An expert's tiles share their weights, and a layer's all do.

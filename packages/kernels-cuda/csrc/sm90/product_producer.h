@@ -29,7 +29,7 @@ class ProductProducer {
       if (!p_.gathers) prefetch_map(p_.input);
     }
     if (p_.grouped && !p_.product.groups.settled) device::await_previous();
-    int item = cluster_index();
+    int item = place_.cluster;
     Work work = Work::of(item, p_, place_);
     STAMP(3);
     meet_initialised(p_);
@@ -52,18 +52,20 @@ class ProductProducer {
 
  private:
   DEVICE void load(const Work& work, JobCursor job) {
-    if (role_ == kWeights) return copy_weights(work);
-    if (role_ == kScales) {
-      if constexpr (Shared::k4Bit) copy_group_scales(work);
-      if constexpr (Shared::kBlockScales) copy_block_scales(work);
-      return;
-    }
     if (role_ == kJobs) {
       copy_operands(work, post(work, job));
       commit_cp_async(shared_.jobs.operands[job.stage]);
     }
-    if (p_.gathers) return gather_input(work);
-    if (role_ == kInput) copy_input(work);
+    if (role_ == kScales) {
+      if constexpr (Shared::k4Bit) copy_group_scales(work);
+      if constexpr (Shared::kBlockScales) copy_block_scales(work);
+    } else if (role_ != kWeights && p_.gathers) {
+      gather_input(work);
+    } else if (role_ == kInput) {
+      copy_input(work);
+    } else if (role_ == kWeights) {
+      copy_weights(work);
+    }
   }
 
   DEVICE int next_item(int item, int turn) {
@@ -105,7 +107,7 @@ class ProductProducer {
       if (!elect_one()) return;
       char* to = stage + p_.layout.boxes_at;
       int byte = box * Shared::kBoxBytes, row = first_row;
-      full.arrive_expect_tx(parts * p_.plan.slabs * p_.plan.slab_rows * Shared::kBoxBytes);
+      full.arrive_expect_tx(parts * p_.plan.slabs * kBoxSize);
 #pragma unroll 1
       for (int left = parts * p_.plan.slabs; left > 0; --left, to += kBoxSize) {
         tma_load(to, p_.weights, {{byte, row, 0, work.expert}}, full, p_.weight_policy);

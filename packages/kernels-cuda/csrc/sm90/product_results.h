@@ -36,7 +36,7 @@ class ResultWriter {
         first_(work.first),
         in_slab_(lane() % 8 * (params.gated ? 4 : 8)),
         column_((work.first_slab + slab) * params.slab_width + in_slab_),
-        count_(in_slab_ < params.slab_width && column_ < params.width ? work.count : 0) {}
+        count_(column_ < params.width ? work.count : 0) {}
 
   static DEVICE bool is_plain(const ProductParams& p) { return !p.gated && !p.product.addend.data; }
 
@@ -78,7 +78,7 @@ class ResultWriter {
   template <int N>
   DEVICE Pack<T, N> read(const char* tile, int staged, int half) const {
     using Words = std::conditional_t<N == 8, uint4, uint2>;
-    const int byte = (in_slab_ + half * p_.slab_width) * sizeof(T);
+    const int byte = (in_slab_ + half * kSlabRows / 2) * sizeof(T);
     const Words words =
         *reinterpret_cast<const Words*>(tile + swizzled_offset<kSwizzleBytes>(staged, byte));
     if constexpr (N == 8)

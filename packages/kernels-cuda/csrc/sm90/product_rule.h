@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "ptx/tma.h"
 #include "sm90/product_plan.h"
 
 namespace llm_kernels {
@@ -38,12 +37,9 @@ class ProductRule {
         for (int parts = 1; parts <= most_parts; ++parts) {
           for (int sharers = 1; sharers <= (grouped() || tokens < 64 ? 1 : 2); ++sharers) {
             for (int splits = 1; splits <= (divides ? kMaxCluster / sharers : 1); ++splits) {
-              ProductPlan plan{
-                  tokens, int(round_up(tile, 8 * sharers)), slabs, kSlabRows, parts, splits,
-                  sharers};
-              if (!complete(plan)) continue;
-              visit(plan);
-              if (KNOB(narrow, 0) && narrow(plan) && complete(plan)) visit(plan);
+              ProductPlan plan{tokens, int(round_up(tile, 8 * sharers)), slabs, parts, splits,
+                               sharers};
+              if (complete(plan)) visit(plan);
             }
           }
         }
@@ -51,8 +47,8 @@ class ProductRule {
     }
   }
 
-  // The numbers are fitted to the times of 11,700 plans for 468 sizes on an H100. On those, the
-  // plan of least estimate is 2% slower than the best on average.
+  // The numbers are fitted to the times of 14,000 plans for 500 sizes on an H100. On those, the
+  // plan of least estimate is 1.4% slower than the best on average.
   float cycles(const ProductPlan& plan) const {
     const Weight& weight = product_.weight;
     const ProductShape shape{weight.format, plan.tokens};
@@ -67,22 +63,24 @@ class ProductRule {
     // For one box of each slab: the tensor cores, one consumer's own instructions, the way into the
     // SM, and the latency that the ring covers.
     const float steps = 4 * shape.inputs_per_box(), boxes = split_boxes(plan);
-    const float tensor = plan.slabs * steps * max(width / 2, 41.f);
-    const float serial = ((shape.is_4_bit() ? 40 : 70) + width / 13) * steps / plan.parts;
-    const float loads = (plan.slabs * plan.slab_rows * shape.box_bytes() + steps * 32 * count) / 77;
+    const float tensor = plan.slabs * steps * max(width / 2, shape.is_4_bit() ? 40.f : 23.f);
+    const float serial = ((shape.is_4_bit() ? 39 : 62) + width / 7.5f) * steps / plan.parts;
+    const float loads = (plan.slabs * kSlabRows * shape.box_bytes() + steps * 32 * count) / 75;
     const float share = tiles * row_sets(product_, plan) / resident_clusters(plan);
     const float waves = grouped() ? max(1.f, share + 0.5f) : std::ceil(share);
     const bool refills = plan.stages * plan.parts < boxes * waves;
-    const float ring = refills ? 2300 / ((plan.stages - 0.75f) * plan.parts) : 0;
+    const float ring = refills ? 1760 / ((plan.stages - 0.9f) * plan.parts) : 0;
     const float box = slower(slower(tensor, serial), slower(loads, ring));
 
-    const float edges = 600 + 7 * width + (plan.parts > 1) * 100;
+    const float edges = 675 + 6.7f * width + (plan.parts > 1) * 80;
     const float on_sm = waves * (round_up(boxes, plan.parts) * box + edges);
     const float bytes =
         experts * weight.rows * weight.columns * shape.box_bytes() / shape.box_columns();
-    const float memory = bytes / 1630 * (1 + 4.f / (plan.parts * shape.box_bytes()));
-    return slower(on_sm, memory) + (plan.splits > 1) * (880 + 8.6f * width * plan.slabs) +
-           (plan.sharers > 1) * 220 + (plan.cluster_blocks() > 2) * 175;
+    const float memory =
+        bytes / 1560 *
+        (1 + 3.f / (plan.parts * shape.box_bytes()) + (tiles > 1.2f * experts) * 0.1f);
+    return slower(on_sm, memory) + (plan.splits > 1) * (390 + 11.2f * width * plan.slabs) +
+           (plan.sharers > 1) * 240 + (plan.cluster_blocks() > 2) * 230;
   }
 
  private:
@@ -105,19 +103,6 @@ class ProductRule {
   int resident_clusters(const ProductPlan& plan) const {
     const int blocks = plan.cluster_blocks();
     return blocks > 2 ? gpu_.cores / 18 * (16 / blocks) : gpu_.cores / blocks;
-  }
-
-  // Takes as many rows off the slabs as the same number of waves allows.
-  bool narrow(ProductPlan& plan) const {
-    const ProductShape shape{product_.weight.format, plan.tokens};
-    if (shape.tokens_left() || plan.tokens > 128 || grouped()) return false;
-    const int step =
-        (shape.format == WeightFormat::fp8_blocks ? 16 : 8) * (product_.gate == Gate::none ? 1 : 2);
-    const int64_t room = round_up(items(plan), resident_clusters(plan));
-    const int64_t sets = room / (items(plan) / row_sets(product_, plan));
-    plan.slab_rows =
-        round_up(ceil_div(product_.weight.rows, sets * plan.slabs * plan.sharers), step);
-    return plan.slab_rows < kSlabRows;
   }
 
   // Sets the clusters and stages, if the plan can run. Splits need all their clusters at once.

@@ -27,6 +27,7 @@ enum ProductBarrier {
 // What the first loads need comes first, so that it is fetched together.
 struct ProductParams {
   ProductPlan plan;
+  Divisor cluster_blocks;
   // An item is a tile of tokens and the rows of a cluster. Items run through a band of tiles before
   // they go on to the next rows, so that blocks at work together share both operands in L2.
   Divisor band_items, band_tiles;
@@ -49,17 +50,18 @@ struct ProductParams {
   DEVICE int weight_row(int slab, int row) const {
     const bool up = row >= slab_width;
     const int column = slab * slab_width + row - up * slab_width;
-    return row >= plan.slab_rows || column >= width ? -1 : column + up * width;
+    return column >= width ? -1 : column + up * width;
   }
 };
 
 // A block's place in its cluster.
 struct ClusterPlace {
-  int split, sharer, first_box, end_box;
+  int cluster, split, sharer, first_box, end_box;
 
   explicit DEVICE ClusterPlace(const ProductParams& p) {
-    const int rank = rank_in_cluster(), shares = p.plan.sharers - 1;
-    split = rank >> shares, sharer = rank & shares;
+    const auto [whole, rank] = p.cluster_blocks.divide(device::block());
+    const int shares = p.plan.sharers - 1;
+    cluster = whole, split = rank >> shares, sharer = rank & shares;
     first_box = split * p.split_boxes, end_box = min(first_box + p.split_boxes, p.boxes);
   }
 };
@@ -138,6 +140,7 @@ struct alignas(8 * kSwizzleBytes) ProductShared {
   Jobs jobs;
   Mbarrier full[kMaxStages], empty[kMaxStages], splits_landed[kMaxBoxes];
   int drawn[2];
+  volatile int32_t touched[(1 + kMaxBoxes) * kWarpgroupWarps];
 
   // One lane of each warp of the first consumer calls this.
   DEVICE void init(const ProductParams& p, int own_warp) {
