@@ -5,8 +5,6 @@ import os
 
 # Idle OpenMP threads spin by default, which makes small ops crawl when the cores are shared.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-# Imports and collection make a million objects that last, which each garbage collection would walk.
-gc.disable()
 
 import pytest
 import torch
@@ -66,6 +64,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Imports make a million lasting objects, which each garbage collection would walk.
+    gc.disable()
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
 
