@@ -7,8 +7,6 @@
 
 namespace llm_kernels {
 
-constexpr float kLog2E = 1.44269504f;
-
 // 1 / (1 + 2^power).
 DEVICE float logistic(float power) { return device::fast_reciprocal(1 + device::fast_exp2(power)); }
 

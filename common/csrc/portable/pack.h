@@ -13,6 +13,8 @@ struct Bf16 {
   uint16_t bits;
 };
 
+constexpr float kLog2E = 1.44269504f, kLn2 = 0.69314718f;
+
 // Elements of T in a 16-byte access.
 template <class T>
 constexpr int kWide = 16 / sizeof(T);
@@ -158,6 +160,19 @@ DEVICE float load_float(const T* from) {
 template <class T>
 DEVICE void store_float(T* to, float value) {
   Pack<T, 1>::round({value}).store(to);
+}
+
+// The same two where the type is known only at run time.
+DEVICE float load_as(Float type, const void* data, int64_t offset) {
+  if (type == Float::f32) return load_float(static_cast<const float*>(data) + offset);
+  if (type == Float::f16) return load_float(static_cast<const F16*>(data) + offset);
+  return load_float(static_cast<const Bf16*>(data) + offset);
+}
+
+DEVICE void store_as(Float type, void* data, int64_t offset, float value) {
+  if (type == Float::f32) return store_float(static_cast<float*>(data) + offset, value);
+  if (type == Float::f16) return store_float(static_cast<F16*>(data) + offset, value);
+  store_float(static_cast<Bf16*>(data) + offset, value);
 }
 
 // Splits a row of any alignment into items of N elements that lie apart, so that a warp's accesses

@@ -1,5 +1,5 @@
 // Tiles of 16 rows, which are bound by memory. Four warps' stages are about 32 KB.
-#include "attention/mma_attention.h"
+#include "attention/mma_launch.h"
 
 namespace llm_kernels {
 namespace {

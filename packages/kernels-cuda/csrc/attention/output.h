@@ -82,15 +82,6 @@ struct Partials {
   }
 };
 
-DEVICE float sink_of(const AttentionArgs& args, int32_t head) {
-  const auto load = [&](auto element) {
-    return load_float(static_cast<const decltype(element)*>(args.sinks.data) +
-                      head * args.sinks.stride);
-  };
-  const Float type = args.sinks_type;
-  return type == Float::f32 ? load(float{}) : type == Float::f16 ? load(F16{}) : load(Bf16{});
-}
-
 // Takes a row's mass over all of its keys, and gives the factor from a sum to its result. One of
 // the row's threads `leads`, and writes its lse. find() gives the Row.
 template <class Find>
@@ -99,7 +90,9 @@ DEVICE float finish_row(const AttentionArgs& args, Mass mass, float value_scale,
   if (args.sinks.data || args.lse.data) {
     const Row row = find();
     if (args.sinks.data) {
-      const float sink = sink_of(args, row.head) * kLog2E, peak = device::fmax(mass.peak, sink);
+      const float sink =
+          load_as(args.sinks_type, args.sinks.data, row.head * args.sinks.stride) * kLog2E;
+      const float peak = device::fmax(mass.peak, sink);
       const float decay = device::fast_exp2(mass.peak - peak);
       mass = {peak, device::fma(mass.total, decay, device::fast_exp2(sink - peak))};
       value_scale *= decay;

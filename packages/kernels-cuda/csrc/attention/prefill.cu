@@ -1,5 +1,5 @@
 // Tall tiles on mma.sync, whose warps all use the same keys.
-#include "attention/mma_attention.h"
+#include "attention/mma_launch.h"
 
 namespace llm_kernels {
 namespace {

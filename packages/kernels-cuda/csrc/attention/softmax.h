@@ -12,7 +12,6 @@
 
 namespace llm_kernels {
 
-constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 constexpr float kNoPeak = -FLT_MAX;  // finite, so that it can be subtracted from itself
 
 constexpr int half_of(int element) { return element / 2 % 2; }

@@ -19,18 +19,6 @@ DEVICE float decode_fp8(uint32_t code, Fp8 format) {
   return device::widen_f16(uint16_t((code & 0x80) << 8 | (code & 0x7F) << 7)) * (fnuz ? 128 : 256);
 }
 
-DEVICE float load_as(Float type, const void* data, int64_t offset) {
-  if (type == Float::f32) return load_float(static_cast<const float*>(data) + offset);
-  if (type == Float::f16) return load_float(static_cast<const F16*>(data) + offset);
-  return load_float(static_cast<const Bf16*>(data) + offset);
-}
-
-DEVICE void store_as(Float type, void* data, int64_t offset, float value) {
-  if (type == Float::f32) return store_float(static_cast<float*>(data) + offset, value);
-  if (type == Float::f16) return store_float(static_cast<F16*>(data) + offset, value);
-  store_float(static_cast<Bf16*>(data) + offset, value);
-}
-
 // Gives lane i the warp's sum of parts[i]. Each step halves what a lane holds.
 template <int N>
 DEVICE float transposed_sum(const float (&parts)[N]) {

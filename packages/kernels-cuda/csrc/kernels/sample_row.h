@@ -7,7 +7,7 @@
 
 namespace llm_kernels::sampling {
 
-constexpr float kInfinity = INFINITY, kLn2 = 0.69314718f, kLog2E = 1.44269504f;
+constexpr float kInfinity = INFINITY;
 
 struct alignas(8) Token {
   float logit;

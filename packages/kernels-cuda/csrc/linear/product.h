@@ -17,7 +17,7 @@ struct Groups {
   int32_t max_tiles;
   int32_t tile_tokens;        // from tile_tokens_for()
   const int32_t* input_rows;  // the input's row for each place; null if that is the place
-  const int32_t* out_rows;    // the same for `out` and `addend`
+  const int32_t* out_rows;    // the same for `out`
   // Optional: a zero, this launch's own, by which blocks share out tiles of unequal cost.
   int32_t* counter;
   // All of the above were complete before the previous launch let this one start, so they may be
@@ -25,8 +25,8 @@ struct Groups {
   bool settled;
 };
 
-// out = gate(round(input * weight^T + bias) + addend). The type has 16 bits, and fp8 is e4m3fn.
-// Sizes fit 31 bits, and the weight has columns but no `order`. The rows of `out`, `addend`, the
+// out = gate(input * weight^T + bias). The type has 16 bits, and fp8 is e4m3fn.
+// Sizes fit 31 bits, and the weight has columns but no `order`. The rows of `out`, the bias, the
 // input and the weight's codes, scales and zero points are as suits_tiles() asks.
 struct Product {
   Matrix out;
@@ -34,8 +34,7 @@ struct Product {
   InputScales input_scales;
   int64_t tokens;  // or places
   Weight weight;
-  Matrix bias;    // optional [experts, rows]
-  Matrix addend;  // optional, as wide as the weight has rows
+  Matrix bias;  // optional [experts, rows]
   Gate gate;
   Float type;
   Groups groups;

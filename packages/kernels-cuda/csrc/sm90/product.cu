@@ -87,8 +87,8 @@ bool launch_product_sm90(const Product& product, Context& context) {
       (weight.columns % chunk || product.input.stride / chunk > UINT32_MAX / product.tokens))
     return false;
   // Bytes along a row, and from one to the next, count in 31 bits.
-  if (std::max({weight.columns, product.input.stride, product.out.stride, product.addend.stride,
-                weight.scale_group_stride, weight.zero_group_stride}) >= 1 << 29)
+  if (std::max({weight.columns, product.input.stride, product.out.stride, weight.scale_group_stride,
+                weight.zero_group_stride}) >= 1 << 29)
     return false;
   launch_planned(product, plan_for(product, context), context);
   return true;

@@ -38,39 +38,29 @@ class ResultWriter {
         column_((work.first_slab + slab) * params.slab_width + in_slab_),
         count_(column_ < params.width ? work.count : 0) {}
 
-  static DEVICE bool is_plain(const ProductParams& p) { return !p.gated && !p.product.addend.data; }
-
   // Row `staged` of `tile` is the work's token `token`. This form has no branches.
   DEVICE void write_plain(const char* tile, int staged, int token, bool wanted) const {
     const auto values = read<8>(tile, staged, 0);
-    T* to = place_in(p_.product.out, token);
+    T* to = place_of(token);
     if (wanted && token < count_) values.store(to);
   }
 
-  // The same for `kCount` tokens, `step` apart, with a bit of `wanted` for each.
+  // The same through the gate for `kCount` tokens, `step` apart, with a bit of `wanted` for each.
   template <int kCount>
-  DEVICE void write_any(const char* tile, int staged, int token, int step, uint32_t wanted) const {
-    const Product& product = p_.product;
-    if (product.gate == Gate::silu && !product.addend.data) {
+  DEVICE void write_gated(const char* tile, int staged, int token, int step,
+                          uint32_t wanted) const {
+    const auto write = [&](Gate gate, int i) {
+      const int row = staged + i * step, own = token + i * step;
+      const auto values = gated(gate, read<4>(tile, row, 0), read<4>(tile, row, 1));
+      T* to = place_of(own);
+      if (wanted >> i & 1 && own < count_) values.store(to);
+    };
+    if (p_.product.gate == Gate::silu) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i, staged += step, token += step) {
-        const auto values =
-            gated(Activation::silu, read<4>(tile, staged, 0), read<4>(tile, staged, 1));
-        T* to = place_in(product.out, token);
-        if (wanted >> i & 1 && token < count_) values.store(to);
-      }
-      return;
-    }
+      for (int i = 0; i < kCount; ++i) write(Gate::silu, i);
+    } else {
 #pragma unroll 1
-    for (int i = 0; i < kCount; ++i, staged += step, token += step) {
-      if (!(wanted >> i & 1) || token >= count_) continue;
-      T* to = place_in(product.out, token);
-      if (p_.gated) {
-        gated(product.gate, added<4>(tile, staged, token, 0), added<4>(tile, staged, token, 1))
-            .store(to);
-      } else {
-        added<8>(tile, staged, token, 0).store(to);
-      }
+      for (int i = 0; i < kCount; ++i) write(p_.product.gate, i);
     }
   }
 
@@ -81,25 +71,18 @@ class ResultWriter {
     const int byte = (in_slab_ + half * kSlabRows / 2) * sizeof(T);
     const Words words =
         *reinterpret_cast<const Words*>(tile + swizzled_offset<kSwizzleBytes>(staged, byte));
-    if constexpr (N == 8)
+    if constexpr (N == 8) {
       return {{words.x, words.y, words.z, words.w}};
-    else
+    } else {
       return {{words.x, words.y}};
+    }
   }
 
-  template <int N>
-  DEVICE Pack<T, N> added(const char* tile, int staged, int token, int half) const {
-    const auto values = read<N>(tile, staged, half);
-    if (!p_.product.addend.data) return values;
-    const auto addend = Pack<T, N>::load(place_in(p_.product.addend, token) + half * p_.width);
-    return Pack<T, N>::of([&](int i) { return values[i] + addend[i]; });
-  }
-
-  DEVICE T* place_in(const Matrix& matrix, int token) const {
-    const int listed = job_.out_rows[token],
-              row = p_.product.groups.out_rows ? listed : first_ + token;
-    const void* place =
-        step_wide(static_cast<T*>(matrix.data) + column_, row, matrix.stride * sizeof(T));
+  DEVICE T* place_of(int token) const {
+    const Matrix& out = p_.product.out;
+    const int listed = job_.out_rows[token];
+    const int row = p_.product.groups.out_rows ? listed : first_ + token;
+    const void* place = step_wide(static_cast<T*>(out.data) + column_, row, out.stride * sizeof(T));
     return static_cast<T*>(const_cast<void*>(place));
   }
 

@@ -45,7 +45,7 @@ class SlabEpilogue {
     }
     const ResultWriter<Shared> writer(p_, job, work, box_.slab);
     const int staged = thread_ / 8;
-    if (writer.is_plain(p_)) {
+    if (!p_.gated) {
 #pragma unroll
       for (int first = 0; first < kUnits; first += kRoundUnits) {
         if (first > 0 && first * kUnitTokens >= work.count) break;
@@ -60,7 +60,7 @@ class SlabEpilogue {
     }
 #pragma unroll 1
     for (int first = 0; first * kUnitTokens < work.count; first += kRoundUnits) {
-      writer.template write_any<kRoundUnits>(
+      writer.template write_gated<kRoundUnits>(
           stage(rounded, first), staged, first * kUnitTokens + staged, kUnitTokens, owned >> first);
     }
   }

@@ -40,7 +40,7 @@ class TokenEpilogue {
     const auto wanted = [&](int round) {
       return round % kSlabs < p_.plan.slabs && first_token(round) < work.count;
     };
-    if (ResultWriter<Shared>::is_plain(p_)) {
+    if (!p_.gated) {
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
         if (!wanted(round)) break;
@@ -56,7 +56,7 @@ class TokenEpilogue {
 #pragma unroll 1
     for (int round = 0; round < kRounds && wanted(round); ++round) {
       const ResultWriter<Shared> writer(p_, job, work, round % kSlabs);
-      writer.template write_any<kUnitTokens / kPassTokens>(
+      writer.template write_gated<kUnitTokens / kPassTokens>(
           stage(rounded, round), staged, first_token(round) + staged, kPassTokens, ~0u);
     }
   }
