@@ -9,8 +9,9 @@
 namespace llm_kernels {
 namespace {
 
-// Plain weights go to cuBLAS above this many tokens.
-constexpr int kMaxPlainTokensSm90 = 128;
+// Plain weights go to cuBLAS above this many tokens. On an H200 it is about as fast at 64, and up
+// to a quarter faster at 128, but a gate then takes another launch.
+constexpr int kMaxPlainTokensSm90 = 64, kMaxGatedTokensSm90 = 128;
 // On mma.sync, up to here the weights' bytes bound the product. No such card was measured.
 constexpr int kMaxPlainTokens = 16;
 
@@ -41,8 +42,10 @@ bool suits_cublas(const LinearArgs& args, const Context& context) {
   if (weight.format != WeightFormat::plain || weight.columns == 0 || context.batch_invariant) {
     return false;
   }
-  return !suits_tiles(weight, args.gate, args.type) ||
-         args.tokens > (has_sm90(context) ? kMaxPlainTokensSm90 : kMaxPlainTokens);
+  const int most = !has_sm90(context)        ? kMaxPlainTokens
+                   : args.gate == Gate::none ? kMaxPlainTokensSm90
+                                             : kMaxGatedTokensSm90;
+  return args.tokens > most || !suits_tiles(weight, args.gate, args.type);
 }
 
 void launch_cublas(const LinearArgs& args, Context& context) {
