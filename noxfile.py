@@ -20,11 +20,18 @@ from devtools.environment import (
     TOOLCHAINS,
     Environment,
     for_device,
+    layered,
     managed,
     option_parser,
     requirements,
 )
-from devtools.suite import BACKEND_TESTS, SECOND_PASS, SLOW_TO_INTERPRET, selection
+from devtools.suite import (
+    BACKEND_TESTS,
+    SECOND_PASS,
+    SHARED_COMPOSITES,
+    SLOW_TO_INTERPRET,
+    selection,
+)
 
 nox.options.sessions = ["test"]
 nox.options.default_venv_backend = "none"
@@ -76,6 +83,12 @@ def test(session: nox.Session) -> None:
     """Lint, then run every test that needs no accelerator."""
     lint(session)
     _test_on_cpu(session, ("tests",))
+
+
+@nox.session
+def prepare(session: nox.Session) -> None:
+    """Install what the sessions without a device share, so that they can run side by side."""
+    managed(session, "build", "lint", "test", "parallel", "model")
 
 
 @nox.session(name="test-cpu")
@@ -166,9 +179,10 @@ def test_ascend_host(session: nox.Session) -> None:
     launches.write_text("")
     shared = {"ASCEND_HOST_LAUNCHES": str(launches), "OMP_NUM_THREADS": "1"}
 
-    small = ["-q", "-n", "auto", "--dist=worksteal", "-m", SMALL]
+    small = ["-q", "-n", "auto", "--dist=worksteal", "--in-order", "-m", SMALL]
     suite = ("tests/conformance", "tests/ascend/interpreted")
-    arguments = [*small, *(session.posargs or ["-k", f"not ({' or '.join(SLOW_TO_INTERPRET)})"])]
+    left_out = " or ".join((*SLOW_TO_INTERPRET, *SHARED_COMPOSITES))
+    arguments = [*small, *(session.posargs or ["-k", f"not ({left_out})"])]
     _pytest(environment, "ascend-interpreted", arguments, suite, TRITON_INTERPRET="1", **shared)
     if not session.posargs:
         rest = ("tests/ascend/compiled", "tests/wheels/test_ascend.py")
@@ -255,6 +269,15 @@ def bench_model(session: nox.Session) -> None:
     environment.module("benchmarks.model", *arguments)
 
 
+@nox.session(name="bench-engine")
+def bench_engine(session: nox.Session) -> None:
+    """Time vLLM with and without the plugin: `-- awq awq+plugin`. It must be beside nox."""
+    if not find_spec("vllm"):
+        session.error("The Python that runs nox must have vLLM 0.35.0")
+    environment, arguments = _with_cuda_backend(session, "run")
+    environment.module("benchmarks.engine", *arguments)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style with ruff and clang-format, and types with mypy."""
@@ -306,6 +329,18 @@ def build_cuda(session: nox.Session) -> None:
     nvcc = cuda.find_nvcc() or cuda.fetch_nvcc(environment)
     backend = cuda.build(environment, nvcc)
     _publish_and_test(environment, "cuda", backend, *CUDA_WHEEL_TESTS, CUDACXX=str(nvcc))
+
+
+@nox.session(name="check-cuda")
+def check_cuda(session: nox.Session) -> None:
+    """As build-cuda, but quicker: the kernels are not optimised, and their wheel is not kept."""
+    environment = managed(session, "build", "test")
+    nvcc = cuda.find_nvcc() or cuda.fetch_nvcc(environment)
+    backend = cuda.build(environment, nvcc, None, "kernels-cuda", **cuda.unoptimised(nvcc))
+    try:
+        _publish_and_test(environment, "cuda", backend, *CUDA_WHEEL_TESTS, CUDACXX=str(nvcc))
+    finally:
+        (wheels.DIST / backend.name).unlink(missing_ok=True)
 
 
 @nox.session(name="build-cuda12")
@@ -369,10 +404,12 @@ def _test_on_cpu(session: nox.Session, paths: tuple[str, ...]) -> None:
 
 
 def _with_vllm(session: nox.Session) -> Environment:
-    environment = managed(session, "build", "test", "vllm", name="vllm")
+    base = managed(session, "build", "test")
+    environment = layered(base, "vllm", "vllm")
     alone = ("--no-deps", "--no-compile", *requirements("vllm-alone"))
     environment.module("pip", "install", "--quiet", *alone)
-    built = [*wheels.build_core(environment), wheels.build(environment, "kernels-cpu")]
+    # With another Python, CMake would compile the backend again.
+    built = [*wheels.build_core(base), wheels.build(base, "kernels-cpu")]
     return wheels.install(environment, "vllm", built)
 
 

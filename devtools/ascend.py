@@ -4,7 +4,16 @@ import sys
 
 import nox
 
-from .environment import CACHE, ROOT, Environment, ask_torch, for_device, managed, requirements
+from .environment import (
+    CACHE,
+    ROOT,
+    Environment,
+    ask_torch,
+    for_device,
+    layered,
+    managed,
+    requirements,
+)
 
 # Holds the backend `ascend-interpreted` and the tools of the compile gate.
 HARNESS = ROOT / "tests" / "ascend" / "site"
@@ -16,7 +25,7 @@ def host_environment(session: nox.Session) -> Environment:
     """One of its own, since triton-ascend installs as `triton`."""
     if sys.version_info >= (3, 12):
         session.error("triton-ascend 3.2.0 has no wheel past Python 3.11: run nox with that")
-    return managed(session, "build", "test", "parallel", "ascend", name="ascend")
+    return layered(managed(session, "build", "test", "parallel"), "ascend", "ascend")
 
 
 def with_alone(environment: Environment, group: str) -> tuple[Environment, str]:

@@ -67,12 +67,20 @@ def need_nvcc_12(environment: Environment) -> Path:
     return _FETCHED_12 / "bin" / "nvcc"
 
 
+def unoptimised(nvcc: Path) -> dict[str, str]:
+    """The variables of a build that takes a third of the time, if this nvcc offers one."""
+    option = "--Ofast-compile"
+    offered = option in subprocess.check_output([nvcc, "--help"], text=True)
+    return {"CUDAFLAGS": f"{option}=max"} if offered else {}
+
+
 def build(
     environment: Environment,
     nvcc: Path,
     architectures: list[str] | None = None,
     package: str = "kernels-cuda",
+    **variables: str,
 ) -> Path:
     """Builds for those in CUDAARCHS, else for `architectures`, else for the package's default."""
     chosen = os.environ.get("CUDAARCHS") or ";".join(architectures or ())
-    return wheels.build(environment, package, CUDACXX=str(nvcc), CUDAARCHS=chosen)
+    return wheels.build(environment, package, CUDACXX=str(nvcc), CUDAARCHS=chosen, **variables)

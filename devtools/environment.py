@@ -62,18 +62,33 @@ def requirements(*groups: str) -> list[str]:
     return [need for group in groups for need in project["dependency-groups"][group]]
 
 
-def managed(session: nox.Session, *groups: str, name: str = "env") -> Environment:
-    """The virtual environment `.nox/NAME`, holding torch and these dependency groups."""
-    folder = CACHE / name
+def managed(session: nox.Session, *groups: str) -> Environment:
+    """The virtual environment `.nox/env`, holding torch and these dependency groups."""
+    return _virtual(session, CACHE / "env", requirements("torch", "run", *groups))
+
+
+def layered(base: Environment, name: str, *groups: str) -> Environment:
+    """The virtual environment `.nox/NAME`, which adds groups to the managed one and hides them
+    from it. Where the two differ in a package, this one's is found first."""
+    return _virtual(base.session, CACHE / name, requirements(*groups), beneath=CACHE / "env")
+
+
+def _virtual(
+    session: nox.Session, folder: Path, wanted: list[str], beneath: Path | None = None
+) -> Environment:
     environment = Environment(session, folder / "bin" / "python")
     record = folder / "requirements.txt"
     if not (record.exists() and environment.python.exists()):
         session.run(sys.executable, "-m", "virtualenv", "--quiet", "--clear", folder, external=True)
         record.touch()
+    if beneath:
+        (own,), (theirs,) = (each.glob("lib/*/site-packages") for each in (folder, beneath))
+        (own / "beneath.pth").write_text(f"{theirs}\n")
     installed = record.read_text().splitlines()
-    wanted = requirements("torch", "run", *groups)
     if not set(wanted) <= set(installed):
-        environment.module("pip", "install", "--quiet", *wanted)
+        # Few of the modules are ever imported, and Python compiles those itself unless told not to.
+        bytecode = "--compile" if sys.dont_write_bytecode else "--no-compile"
+        environment.module("pip", "install", "--quiet", bytecode, *wanted)
         kept = {Requirement(need).name: need for need in (*installed, *wanted)}
         record.write_text("\n".join(kept.values()))
     return environment

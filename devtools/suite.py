@@ -14,6 +14,12 @@ SLOW_TO_INTERPRET = (
     "(low_rank_values_outside and 256-)",
     "(squares_leave_the_range and 33000)",
 )
+# These try the composites of heavy ops, as `test-portable` does. On Ascend it is enough that each
+# runs on that backend's kernels in every dtype.
+SHARED_COMPOSITES = (
+    *(f"test_{name}.py" for name in ("experts", "linear", "packing", "sample")),
+    "((linear or _experts) and (awkward_layouts or stride_of_zero or test_property))",
+)
 
 
 def selection(backend: str, paths: tuple[str, ...] = BACKEND_TESTS) -> tuple[str, ...]:

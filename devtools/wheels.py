@@ -16,6 +16,7 @@ DIST = ROOT / "dist"
 CORE = ("kernels-common", "llm-kernels")
 # What builds with no vendor's toolchain.
 ANYWHERE = (*CORE, "kernels", "kernels-cpu", "kernels-ascend")
+_KEPT_BY_CMAKE = ("CXX", "CUDACXX", "CUDAFLAGS", "ROCM_PATH")
 
 
 def source_of(package: str) -> Path:
@@ -32,8 +33,8 @@ def build_from(environment: Environment, source: Path, name: str, **variables: s
     """Builds `source` under `build/`, and returns the folder that holds its wheel."""
     folder = BUILD / "wheels" / environment.session.name / name
     shutil.rmtree(folder, ignore_errors=True)
-    # CMake keeps a folder's first compiler, so each compiler has a folder of its own.
-    compiler = "".join(variables.get(each, "") for each in ("CXX", "CUDACXX", "ROCM_PATH"))
+    # CMake keeps a folder's first compiler and flags, so each choice has a folder of its own.
+    compiler = "".join(variables.get(each, "") for each in _KEPT_BY_CMAKE)
     suffix = f"-{zlib.crc32(compiler.encode()):08x}" if compiler else ""
     reuse = f"--config-settings=build-dir={BUILD / name}{suffix}"
     offline = ("--no-build-isolation", "--no-deps", "--no-index")

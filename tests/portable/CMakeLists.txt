@@ -25,3 +25,6 @@ set_target_properties(kernels_portable PROPERTIES UNITY_BUILD ON UNITY_BUILD_BAT
 
 # A kernel is compiled for the CPU when it is first launched, and only then.
 llm_kernels_use_sycl(kernels_portable ${width} -fsycl-device-code-split=per_kernel)
+
+# No test times the binding here.
+target_compile_options(kernels_portable_binding PRIVATE -O0)

@@ -24,7 +24,8 @@ def test_the_wheel_is_pure_and_needs_only_the_spec():
 def site(tmp_path_factory):
     """The variables of a Python in which `kernels[ascend]` is installed."""
     prefix = tmp_path_factory.mktemp("prefix")
-    wheels = ["--no-index", "--find-links", DIST, "--prefix", prefix, "kernels[ascend]"]
+    ours = f"kernels[ascend]=={__version__}"  # transformers brings another package of that name
+    wheels = ["--no-index", "--find-links", DIST, "--prefix", prefix, ours]
     done = python("-m", "pip", "install", *wheels, PYTHONPATH="")
     assert done.returncode == 0, done.stderr
     (folder,) = prefix.glob("lib/*/site-packages")
