@@ -97,8 +97,9 @@ class Linear(Case):
 
     def contenders(self) -> Contenders:
         peers = PEERS[self.key.format]
-        if self.key.kind == "quantising" and self.key.tokens % ALIGNED_TOKENS:
-            peers = dict([next(iter(peers.items()))])  # CUTLASS would need padded blocks
+        unpadded = self.key.kind == "quantising" and self.key.tokens % ALIGNED_TOKENS
+        if unpadded and self.key.format == "fp8_blocks":  # CUTLASS would need padding
+            peers = {"deep_gemm": _deep_gemm}
         return {"ours": self.ours} | {name: partial(self.peer, f) for name, f in peers.items()}
 
     def ours(self) -> Tensor:
