@@ -45,18 +45,17 @@ void launch_grouped(const ExpertsArgs& args, const Routing& routing, Context& co
   gate_up.weight = args.gate_up, gate_up.bias = args.gate_up_bias;
   if (!adapted) gate_up.gate = args.gate;
   gate_up.groups.input_rows = plan.tokens, gate_up.groups.counter = plan.zeros;
-  launch(gate_up, context);
   if (adapted) {
-    launch(Deltas{{lora.gate, lora.up},
-                  hidden,
-                  inner,
-                  args.input,
-                  gate_up.out,
-                  gated,
-                  args.gate,
-                  lora.scale,
-                  args.type},
-           plan, context);
+    // Behind the product, this shrink took up to 1.7 times as long on an H200.
+    const Deltas deltas{
+        {lora.gate, lora.up}, hidden,   inner, args.input, gate_up.out, gated, args.gate,
+        lora.scale,           args.type};
+    const Matrix low_rank = launch_shrink(deltas, plan, context);
+    gate_up.groups.settled = low_rank.data;
+    launch(gate_up, context);
+    launch_expand(deltas, plan, low_rank, context);
+  } else {
+    launch(gate_up, context);
   }
 
   AnyProduct down = product;
@@ -67,16 +66,9 @@ void launch_grouped(const ExpertsArgs& args, const Routing& routing, Context& co
   down.groups.settled = true;
   launch(down, context);
   if (targets(lora, lora.down)) {
-    launch(Deltas{{lora.down},
-                  inner,
-                  hidden,
-                  gated,
-                  down.out,
-                  down.out,
-                  Gate::none,
-                  lora.scale,
-                  args.type},
-           plan, context);
+    const Deltas deltas{{lora.down}, inner,      hidden,     gated,    down.out,
+                        down.out,    Gate::none, lora.scale, args.type};
+    launch_expand(deltas, plan, launch_shrink(deltas, plan, context), context);
   }
   launch_sum(args, down.out, plan.experts, context);
 }

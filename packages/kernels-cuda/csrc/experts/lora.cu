@@ -40,7 +40,7 @@ struct DeltaKernel : Kernel {
   Matrix low_rank;  // for each place, each pair's scaled ranks in whole tiles
   int32_t rank_tiles;
 
-  // The plan has long been complete, so this may precede the wait.
+  // Behind a product the plan is complete, so this may precede the wait.
   DEVICE Run find_run(int32_t number) const {
     if (number >= *plan.runs.count) return {};
     const auto [expert, first, count] = plan.runs.tiles[number];
@@ -65,8 +65,6 @@ struct DeltaKernel : Kernel {
 // A block takes a tile of ranks, on the wide side of the instruction. Its warps split the input's
 // columns, and their sums are added in order. A tall run reads its input once for both pairs; a
 // short one gives each pair a block, and takes two steps at once instead.
-//
-// It needs nothing from the product ahead of it, so it fills the SMs that that one leaves.
 template <class T, int kHeight>
 struct Shrink : DeltaKernel {
   static constexpr bool kShort = kHeight == kShortRun;
@@ -155,7 +153,7 @@ struct Shrink : DeltaKernel {
   }
 
   DEVICE void operator()(Shared& shared) const {
-    device::release_next();
+    deltas.is_gated() ? await_inputs() : device::release_next();
     const auto [number, part] = parts.divide(device::block());
     const int pair = part >= rank_tiles, first_rank = (part - pair * rank_tiles) * kRankTile;
     const Run run = find_run(number);
@@ -175,7 +173,7 @@ struct Expand : DeltaKernel {
   static constexpr int kOctets = kHeight == kShortRun ? 1 : 2, kStrips = 4;
   static constexpr int kResidentBlocks = kOctets == 1 ? 5 : 4;
 
-  DEVICE int step_columns() const { return deltas.is_gated() ? 64 : 128; }
+  constexpr int step_columns() const { return deltas.is_gated() ? 64 : 128; }
   DEVICE int pair_of(int strip) const { return deltas.is_gated() && strip >= 2; }
   DEVICE int offset_of(int strip) const { return (strip - 2 * pair_of(strip)) * 32; }
 
@@ -358,47 +356,61 @@ bool suits_fragments(const Deltas& deltas) {
   return suits;
 }
 
-template <class T, int kHeight>
-void launch_steps(DeltaKernel kernel, Context& context) {
-  const Deltas& deltas = kernel.deltas;
-  const int64_t runs = kernel.plan.runs.capacity;
-  using First = Shrink<T, kHeight>;
-  kernel.parts = Divisor(kernel.rank_tiles * (First::kShort && deltas.is_gated() ? 2 : 1));
-  device::launch(First{kernel}, runs * kernel.parts.value(), First::kThreads, context);
+int32_t rank_tiles_of(const Deltas& deltas) {
+  return int32_t(ceil_div(max(deltas.pairs[0].rank, deltas.pairs[1].rank), kRankTile));
+}
 
-  // A warp takes more than one step only once the GPU is full, to spread the cost of finding a run.
-  using Second = Expand<T, kHeight>;
-  const int64_t most = ceil_div(deltas.width, Second::kWarps * (deltas.is_gated() ? 64 : 128));
-  const int64_t steps =
-      clamp<int64_t>(runs * most / (8 * sm_count(context)), 1, First::kShort ? 3 : 2);
-  kernel.parts = Divisor(ceil_div(most, steps));
-  device::launch(Second{kernel}, runs * kernel.parts.value(), Second::kThreads, context);
+// Launches Step<T, height>, with parts(that kernel) blocks for each run.
+template <template <class, int> class Step, class Parts>
+void launch_step(const Deltas& deltas, const Plan& plan, Matrix low_rank, Parts parts,
+                 Context& context) {
+  const auto run = [&](auto kernel) {
+    kernel.parts = Divisor(parts(kernel));
+    device::launch(kernel, plan.runs.capacity * kernel.parts.value(), kernel.kThreads, context);
+  };
+  const DeltaKernel common{{}, deltas, plan, {}, low_rank, rank_tiles_of(deltas)};
+  with_half_type(deltas.type, [&](auto element) {
+    using T = decltype(element);
+    plan.runs.height == kShortRun ? run(Step<T, kShortRun>{common})
+                                  : run(Step<T, kTallRun>{common});
+  });
 }
 
 }  // namespace
 
 int run_height_for(const Routing& routing) {
-  constexpr int64_t kMostForShortRuns = 6;  // mean places of an expert's adapter
+  // The mean places of an expert's adapter. On an H200, short runs are 10% faster with 8 of them,
+  // and 19% slower with 16.
+  constexpr int64_t kMostForShortRuns = 10;
   return routing.slots <= kMostForShortRuns * routing.experts * routing.adapters ? kShortRun
                                                                                  : kTallRun;
 }
 
-void launch(const Deltas& deltas, const Plan& plan, Context& context) {
-  DeltaKernel kernel{{}, deltas, plan};
-  if (!suits_fragments(deltas)) {
+Matrix launch_shrink(const Deltas& deltas, const Plan& plan, Context& context) {
+  if (!suits_fragments(deltas)) return {};
+  const int pairs = 1 + deltas.is_gated(), tiles = rank_tiles_of(deltas);
+  const Matrix low_rank = scratch_rows(plan.slot_count, pairs * tiles * kRankTile, 2, context);
+  const auto parts = [&](const auto& kernel) { return tiles * (kernel.kShort ? pairs : 1); };
+  launch_step<Shrink>(deltas, plan, low_rank, parts, context);
+  return low_rank;
+}
+
+void launch_expand(const Deltas& deltas, const Plan& plan, Matrix low_rank, Context& context) {
+  if (!low_rank.data) {
     return with_type(deltas.type, [&](auto element) {
       using Simple = SimpleDeltas<decltype(element)>;
-      device::launch(Simple{kernel}, plan.runs.capacity, Simple::kThreads, context);
+      device::launch(Simple{{{}, deltas, plan}}, plan.runs.capacity, Simple::kThreads, context);
     });
   }
-  kernel.rank_tiles = int32_t(ceil_div(max(deltas.pairs[0].rank, deltas.pairs[1].rank), kRankTile));
-  kernel.low_rank = scratch_rows(
-      plan.slot_count, (1 + deltas.is_gated()) * kernel.rank_tiles * kRankTile, 2, context);
-  with_half_type(deltas.type, [&](auto element) {
-    using T = decltype(element);
-    plan.runs.height == kShortRun ? launch_steps<T, kShortRun>(kernel, context)
-                                  : launch_steps<T, kTallRun>(kernel, context);
-  });
+  // Once the GPU is full, several steps a warp spread the cost of finding a run: on an H200, four
+  // are up to 17% faster than one.
+  const auto parts = [&](const auto& kernel) {
+    constexpr int kMostSteps = 4, kBlocksForFullSm = 8;
+    const int64_t most = ceil_div(deltas.width, kernel.kWarps * kernel.step_columns());
+    const int64_t fills = plan.runs.capacity * most / (kBlocksForFullSm * sm_count(context));
+    return ceil_div(most, clamp<int64_t>(fills, 1, kMostSteps));
+  };
+  launch_step<Expand>(deltas, plan, low_rank, parts, context);
 }
 
 }  // namespace llm_kernels

@@ -23,7 +23,11 @@ struct Deltas {
 // How many places share one reading of an adapter.
 int run_height_for(const Routing& routing);
 
-// Follows the product. Only `sums` may have been written by that launch.
-void launch(const Deltas& deltas, const Plan& plan, Context& context);
+// Returns the low-rank rows, if it launches anything. For gate_up it follows the plan. For down it
+// follows the product, from which it needs nothing, so it fills the SMs that that one leaves.
+Matrix launch_shrink(const Deltas& deltas, const Plan& plan, Context& context);
+
+// Follows both the shrink and the product.
+void launch_expand(const Deltas& deltas, const Plan& plan, Matrix low_rank, Context& context);
 
 }  // namespace llm_kernels

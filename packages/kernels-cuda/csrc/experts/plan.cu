@@ -162,7 +162,8 @@ struct SortSlots : Kernel {
   }
 };
 
-// A block's turns cost about as much as the rest of it from this many slots on.
+// Slots that a block places, at least. Four turns are short, and few blocks leave the other SMs
+// free for the product to start on.
 constexpr int kMinShare = 128;
 
 }  // namespace

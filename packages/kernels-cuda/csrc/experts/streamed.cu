@@ -192,8 +192,9 @@ struct SlotTile : SlotProduct {
     const bool finishes = member == 0 && expert >= 0;
     int adapter = -1;
     if (finishes) {
-      if (bias.data)
+      if (bias.data) {
         shared.biases[team][lane()] = row_of<uint16_t>(bias, expert)[weight_row(tile, row)];
+      }
       if (adapters.low_rank) adapter = routing.adapter_of(token);
       if (adapter >= 0) prefetch_l2(adapter_row<F16>(adapter, expert, tile, row));
     }
@@ -221,8 +222,9 @@ struct SlotTile : SlotProduct {
                        ahead.tile_bytes);
     }
     const float total = Gemv::total(sums);
-    if (fragment_part() < 2)
+    if (fragment_part() < 2) {
       shared.sums[team * size + member][2 * fragment_row() + fragment_part()] = total;
+    }
 
     float delta = 0;
     if (adapters.low_rank) {
