@@ -12,7 +12,7 @@ namespace {
 // Plain weights go to cuBLAS above this many tokens. On an H200 it is about as fast at 64, and up
 // to a quarter faster at 128, but a gate then takes another launch.
 constexpr int kMaxPlainTokensSm90 = 64, kMaxGatedTokensSm90 = 128;
-// On mma.sync, up to here the weights' bytes bound the product. No such card was measured.
+// Elsewhere we keep only what the weights' bytes bound. No such card was measured.
 constexpr int kMaxPlainTokens = 16;
 
 bool has_sm90(const Context& context) {

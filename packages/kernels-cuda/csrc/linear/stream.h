@@ -293,8 +293,7 @@ class WeightStream {
   const char* scales_;
   const char* zeros_;
   uint32_t scale_group_bytes_;
-  uint32_t
-      other_bytes_;  // from a group's zero points to the next's, or from a block's to those below
+  uint32_t other_bytes_;  // the stride of int4's zero points, or of fp8's rows of blocks
   bool blocks_, converts_;
 };
 

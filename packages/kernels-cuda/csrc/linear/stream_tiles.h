@@ -22,8 +22,8 @@ class ShortDivisor {
   uint32_t magic_;
 };
 
-// On an H100, 12 and 16 warps take 0.4 and 0.9 us longer for a small weight, and as long for a
-// large.
+// On an H200, 12 or 16 warps take up to 0.6 us longer for a small int4 weight, and gain at most 7%
+// on a large one. A decoder layer takes about as long with each.
 constexpr int kStreamWarps = 8;
 
 // Stages in a warp's ring. On an H100 two are 3% slower than three. Four gain only while a block

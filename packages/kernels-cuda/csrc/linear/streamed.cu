@@ -72,7 +72,8 @@ bool try_either(const Product& product, bool quantised, Context& context) {
   const auto held = divide<StepByStep<Format, kMaxTokens, kLongGroups>>(product, quantised,
                                                                         kShallow, prefetched, gpu);
   if (whole && (!held || whole->waves <= held->waves)) return (*whole)(context);
-  return held && (*held)(context);
+  // In several waves Hopper's wgmma is as fast, or up to 13% faster, on an H200.
+  return held && (held->waves == 1 || !gpu.sm90a) && (*held)(context);
 }
 
 }  // namespace
