@@ -70,14 +70,15 @@ bool align(Matrix& matrix, int64_t rows, int64_t columns, Context& context) {
   return true;
 }
 
-void quantise_blocks(const Fp8Tensors& tensors, float* scales, int64_t groups, Context& context) {
+void quantise_blocks(const Fp8Tensors& tensors, const InputScales& to, Context& context) {
   const auto run = [&](int64_t first, int64_t columns, int64_t group_size) {
     if (columns == 0) return;
     Fp8Tensors part = tensors;
     part.out.data = static_cast<char*>(part.out.data) + first;
     part.input.data = static_cast<char*>(part.input.data) + first * size_of(part.type);
     part.columns = columns;
-    launch(Fp8PerGroupArgs{part, scales + first / kFp8Block, groups, 1, group_size, kInputEps},
+    launch(Fp8PerGroupArgs{part, const_cast<float*>(to.data) + first / kFp8Block * to.group_stride,
+                           to.token_stride, to.group_stride, group_size, kInputEps},
            context);
   };
   const int64_t rest = tensors.columns % kFp8Block, whole = tensors.columns - rest;
@@ -98,9 +99,12 @@ void quantise(Product& product, int64_t tokens, Context& context) {
                   context);
   }
   const int64_t groups = blocks ? ceil_div(weight.columns, kFp8Block) : 1;
-  auto* scales = static_cast<float*>(context.scratch(tokens * groups * sizeof(float)));
-  product.input_scales = {scales, groups, blocks};
-  if (blocks) return quantise_blocks(tensors, scales, groups, context);
+  const int64_t padded = round_up(tokens, 4);
+  auto* scales = static_cast<float*>(context.scratch(padded * groups * sizeof(float)));
+  // A tile reads one group's scales at a time, of neighbouring tokens unless it gathers.
+  product.input_scales = product.groups.input_rows ? InputScales{scales, groups, blocks}
+                                                   : InputScales{scales, 1, blocks * padded};
+  if (blocks) return quantise_blocks(tensors, product.input_scales, context);
   launch(Fp8PerTokenArgs{tensors, {scales, 1}, nullptr}, context);
 }
 

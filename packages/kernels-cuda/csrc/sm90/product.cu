@@ -23,7 +23,11 @@ ProductParams::ProductParams(const Product& given, const ProductPlan& chosen,
   if (plan.splits > 1) product.groups.counter = nullptr;
 
   const int halves = gated ? 2 : 1, input_size = weight.is_fp8() ? 1 : 2;
-  width = weight.rows / halves, slab_width = kSlabRows / halves;
+  width = weight.rows / halves, block_width = plan.rows / halves, slab_width = kSlabRows / halves;
+  scales_sums = !context.batch_invariant && weight.group_shift >= 7;
+  const InputScales& scales = product.input_scales;
+  scales_in_fours = !grouped && scales.token_stride == 1 &&
+                    aligned(16, sizeof(float), scales.data, scales.group_stride);
   input_bytes = weight.columns * input_size;
   weights = TensorMap<4>(static_cast<const uint8_t*>(weight.codes),
                          weight.is_4_bit() ? round_up(weight.columns, kRun) / 2 : input_bytes,
@@ -41,10 +45,10 @@ ProductParams::ProductParams(const Product& given, const ProductPlan& chosen,
   }
 
   weight_policy = band_tiles.value() == 1 ? kEvictFirst : kEvictNormal;
+  // About what memory delivers to an SM while a small kernel runs.
+  constexpr int kPrefetchBytes = 64 * 1024;
   const bool known = !grouped || product.groups.settled;
-  prefetch_bytes = known && device::launches_early(context)
-                       ? KNOB(prefetch, 64) * 1024 / (plan.slabs * kSlabRows)
-                       : 0;
+  prefetch_bytes = known && device::launches_early(context) ? kPrefetchBytes / plan.rows : 0;
 }
 
 void launch_planned(const Product& product, const ProductPlan& plan, Context& context) {

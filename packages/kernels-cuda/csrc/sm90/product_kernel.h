@@ -32,7 +32,7 @@ struct WgmmaProduct : Kernel {
 #pragma unroll 1
     for (int i = device::thread() - kWarpgroup; i < 2 * p.plan.slabs * kSlabRows;
          i += device::threads() - kWarpgroup) {
-      const int row = p.weight_row(work.first_slab + i / (2 * kSlabRows), i / 2 % kSlabRows);
+      const int row = p.weight_row(work.first_column, i / (2 * kSlabRows), i / 2 % kSlabRows);
       if (work.count <= 0 || row < 0) continue;
       const char* codes = static_cast<const char*>(weight.codes) +
                           work.expert * weight.expert_bytes + row * weight.row_bytes;
@@ -54,14 +54,11 @@ struct WgmmaProduct : Kernel {
       const auto& job = shared.jobs.wait(at);
       const int count = device::shuffle(job.work.count, 0);
       if (count == Work::kEnd) return;
-      STAMP(4);
       typename Loop::Sums sums;
       loop.multiply(sums, count);
-      STAMP(7);
       shared.jobs.await_operands(at);
-      epilogue.finish(sums, job, Work{0, job.work.first, count, job.work.first_slab});
-      STAMP(10);
-      shared.jobs.release(at);
+      epilogue.finish(sums, job, Work{0, job.work.first, count, job.work.first_column});
+      shared.jobs.release_by_lane(at);
     }
   }
 
@@ -77,7 +74,6 @@ struct WgmmaProduct : Kernel {
   }
 
   DEVICE void operator()(Shared& shared) const {
-    STAMP(0);
     const int32_t touched = touch_argument();
     const int own_warp = device::shuffle(warp(), 0);
     if (own_warp / kWarpgroupWarps == 1 && elect_one()) shared.init(p, own_warp - kWarpgroupWarps);

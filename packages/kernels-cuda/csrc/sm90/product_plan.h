@@ -14,7 +14,7 @@
 
 namespace llm_kernels {
 
-constexpr int kSlabRows = 64;
+constexpr int kSlabRows = 64, kSlabAndAHalf = 96;
 constexpr int kUnitTokens = 16;  // that the epilogue takes at once
 constexpr int kUnitBytes = kSlabRows * kUnitTokens * sizeof(float);
 constexpr int kMaxStages = 16;
@@ -65,9 +65,10 @@ struct ProductPlan {
   int tokens;       // of the ProductShape
   int tile_tokens;  // at most that
   int slabs;        // in a block
-  int parts;        // consumers that share a slab, and take its boxes in turn
-  int splits;       // blocks of a cluster that share a tile, and take a range of its boxes each
-  int sharers;      // blocks of a cluster with adjacent rows, which load the input together: 1 or 2
+  int rows;     // of those, all; or kSlabAndAHalf of two, for 128 tokens on the left and no gate
+  int parts;    // consumers that share a slab, and take its boxes in turn
+  int splits;   // blocks of a cluster that share a tile, and take a range of its boxes each
+  int sharers;  // blocks of a cluster with adjacent rows, which load the input together: 1 or 2
   int stages;
   int clusters;
 
@@ -81,7 +82,7 @@ inline int box_count(const Product& product, const ProductPlan& plan) {
 
 // How many clusters it takes to cover the weight's rows.
 inline int row_sets(const Product& product, const ProductPlan& plan) {
-  return ceil_div(product.weight.rows, kSlabRows * plan.slabs * plan.sharers);
+  return ceil_div(product.weight.rows, plan.rows * plan.sharers);
 }
 
 // Tiles in a band. An expert's tiles share their weights, and a layer's all do.

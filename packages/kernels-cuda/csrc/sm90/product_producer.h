@@ -31,11 +31,9 @@ class ProductProducer {
     if (p_.grouped && !p_.product.groups.settled) device::await_previous();
     int item = place_.cluster;
     Work work = Work::of(item, p_, place_);
-    STAMP(3);
     meet_initialised(p_);
     if (p_.plan.sharers > 1) await_cluster();
     await_inputs();
-    STAMP(1);
     JobCursor job;
     for (int turn = 0; work.count != Work::kEnd; turn ^= 1) {
       if (work.count > 0) load(work, job), job.advance();
@@ -101,7 +99,7 @@ class ProductProducer {
   }
 
   DEVICE void copy_weights(const Work& work) {
-    const int first_row = work.first_slab * p_.slab_width;
+    const int first_row = work.first_column;
     const int end_row = first_row + p_.plan.slabs * p_.slab_width;
     each_stage([&](int box, int parts, char* stage, Mbarrier& full) {
       if (!elect_one()) return;
@@ -114,7 +112,6 @@ class ProductProducer {
         row += p_.slab_width;
         if (row == end_row) row = first_row, byte += Shared::kBoxBytes;
       }
-      if (at_.stage == 0 && at_.parity == 0) STAMP(2);
     });
   }
 
@@ -136,7 +133,7 @@ class ProductProducer {
             char* to = stage + (part * kInputs + i) * Shared::kInputBytes + token * kSwizzleBytes;
             const Coordinates at{
                 {((box + part) * kInputs + i) * kSwizzleBytes, work.first + token}};
-            kTokens >= 32 && sharers > 1 ? tma_multicast(to, p_.input, at, full, blocks)
+            kTokens >= 64 && sharers > 1 ? tma_multicast(to, p_.input, at, full, blocks)
                                          : tma_load(to, p_.input, at, full);
           }
         }
@@ -186,7 +183,7 @@ class ProductProducer {
 
   DEVICE LaneRows lane_rows(const Work& work) const {
     const BoxPlace box(lane() / 8, p_.plan.slabs);
-    const int row = p_.weight_row(work.first_slab + box.slab, lane() % 8 * 8);
+    const int row = p_.weight_row(work.first_column, box.slab, lane() % 8 * 8);
     return {row < 0 ? kMaxBoxes : box.part, row};
   }
 
@@ -232,27 +229,44 @@ class ProductProducer {
         static_cast<const float*>(weight.scales) + work.expert * weight.scale_expert_stride +
         own.row / kFp8Block * weight.scale_row_stride + own.part * weight.scale_group_stride;
     const int own_part = lane() % 2 ? kMaxBoxes : own.part;
+    const auto each_part = [&](auto copy_tokens) {
+      each_stage([&](int box, int parts, char* stage, Mbarrier& full) {
+        float* to = reinterpret_cast<float*>(stage + p_.layout.scales_at);
+        if (own_part < parts) {
+          cp_async_first<4>(to + lane() / 2, scales + box * weight.scale_group_stride, 4);
+        }
+        to += kTokenScalesAt;
+        int64_t offset = box * input.group_stride;
+#pragma unroll 1
+        for (int left = parts; left > 0; --left, to += kTokens, offset += input.group_stride) {
+          copy_tokens(to, offset);
+        }
+        commit_cp_async(full);
+      });
+    };
+    if (p_.scales_in_fours) {
+      const float* tokens = input.data + work.first;
+      return each_part([&](float* to, int64_t offset) {
+#pragma unroll
+        for (int first = 0; first < kTokens; first += 4 * device::kWarp) {
+          const int token = first + 4 * lane(),
+                    bytes = min(work.count - token, 4) * int(sizeof(float));
+          if (bytes > 0) cp_async_first<16>(to + token, tokens + offset + token, bytes);
+        }
+      });
+    }
     const float* tokens[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       tokens[pass] =
           input.data + input_row(work, pass * device::kWarp + lane()) * input.token_stride;
     }
-    each_stage([&](int box, int parts, char* stage, Mbarrier& full) {
-      float* to = reinterpret_cast<float*>(stage + p_.layout.scales_at);
-      if (own_part < parts)
-        cp_async_first<4>(to + lane() / 2, scales + box * weight.scale_group_stride, 4);
-      to += kTokenScalesAt + scale_place(lane());
-      int64_t offset = box * input.group_stride;
-#pragma unroll 1
-      for (int left = parts; left > 0; --left, to += kTokens, offset += input.group_stride) {
+    each_part([&](float* to, int64_t offset) {
 #pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) {
-          if (kTokens >= device::kWarp || lane() < kTokens)
-            cp_async_first<4>(to + pass * device::kWarp, tokens[pass] + offset, 4);
-        }
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int token = pass * device::kWarp + lane();
+        if (token < work.count) cp_async_first<4>(to + token, tokens[pass] + offset, 4);
       }
-      commit_cp_async(full);
     });
   }
 
@@ -269,7 +283,7 @@ class ProductProducer {
     const Product& product = p_.product;
     const int rows = p_.plan.slabs * kSlabRows;
     const auto weight_row = [&](unsigned row) {
-      return p_.weight_row(work.first_slab + row / kSlabRows, row % kSlabRows);
+      return p_.weight_row(work.first_column, row / kSlabRows, row % kSlabRows);
     };
     if (product.bias.data && 8 * lane() < rows) {
       const int row = weight_row(8 * lane());
@@ -296,7 +310,7 @@ class ProductProducer {
 #pragma unroll 2
       for (int i = lane(); i < work.count; i += device::kWarp) {
         const InputScales& input = product.input_scales;
-        cp_async_first<4>(&job.token_scales[scale_place(i)],
+        cp_async_first<4>(&job.token_scales[i],
                           input.data + input_row(work, i) * input.token_stride, 4);
       }
     }

@@ -35,8 +35,9 @@ class ResultWriter {
         job_(job),
         first_(work.first),
         in_slab_(lane() % 8 * (params.gated ? 4 : 8)),
-        column_((work.first_slab + slab) * params.slab_width + in_slab_),
-        count_(column_ < params.width ? work.count : 0) {}
+        column_(work.first_column + slab * params.slab_width + in_slab_),
+        count_(column_ < min(params.width, work.first_column + params.block_width) ? work.count
+                                                                                   : 0) {}
 
   // Row `staged` of `tile` is the work's token `token`. This form has no branches.
   DEVICE void write_plain(const char* tile, int staged, int token, bool wanted) const {

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "ptx/mbarrier.h"
 #include "sm90/product_plan.h"
 
 namespace llm_kernels {
@@ -37,8 +38,13 @@ class ProductRule {
         for (int parts = 1; parts <= most_parts; ++parts) {
           for (int sharers = 1; sharers <= (grouped() || tokens < 64 ? 1 : 2); ++sharers) {
             for (int splits = 1; splits <= (divides ? kMaxCluster / sharers : 1); ++splits) {
-              ProductPlan plan{tokens, int(round_up(tile, 8 * sharers)), slabs, parts, splits,
-                               sharers};
+              ProductPlan plan{
+                  tokens, int(round_up(tile, 8 * sharers)), slabs, slabs * kSlabRows, parts, splits,
+                  sharers};
+              if (complete(plan)) visit(plan);
+              if (!shape.tokens_left() || tokens > 128 || slabs != 2 || product_.gate != Gate::none)
+                continue;
+              plan.rows = kSlabAndAHalf;
               if (complete(plan)) visit(plan);
             }
           }
@@ -63,8 +69,11 @@ class ProductRule {
     // For one box of each slab: the tensor cores, one consumer's own instructions, the way into the
     // SM, and the latency that the ring covers.
     const float steps = 4 * shape.inputs_per_box(), boxes = split_boxes(plan);
-    const float tensor = plan.slabs * steps * max(width / 2, shape.is_4_bit() ? 40.f : 23.f);
-    const float serial = ((shape.is_4_bit() ? 39 : 62) + width / 7.5f) * steps / plan.parts;
+    const float tensor =
+        plan.rows * steps / kSlabRows * max(width / 2, shape.is_4_bit() ? 40.f : 23.f);
+    const bool reads_scales = weight.format == WeightFormat::fp8_blocks && !shape.tokens_left();
+    const float own = (shape.is_4_bit() ? 39 : 62) + width * (reads_scales ? 0.75f : 0.13f);
+    const float serial = own * steps / plan.parts;
     const float loads = (plan.slabs * kSlabRows * shape.box_bytes() + steps * 32 * count) / 75;
     const float share = tiles * row_sets(product_, plan) / resident_clusters(plan);
     const float waves = grouped() ? max(1.f, share + 0.5f) : std::ceil(share);

@@ -7,10 +7,6 @@
 #include "sm90/pipeline.h"
 #include "sm90/product_plan.h"
 
-#ifndef STAMP
-#define STAMP(i)
-#endif
-
 namespace llm_kernels {
 
 constexpr int kWarpgroupWarps = kWarpgroup / device::kWarp;
@@ -31,11 +27,13 @@ struct ProductParams {
   // An item is a tile of tokens and the rows of a cluster. Items run through a band of tiles before
   // they go on to the next rows, so that blocks at work together share both operands in L2.
   Divisor band_items, band_tiles;
-  int tokens, boxes, split_boxes;  // the last two of a slab, and of each split of it
-  int width, slab_width;           // of the result
-  int piece_tokens;                // in one copy of the input
-  uint64_t weight_policy;          // in L2
+  int tokens, boxes, split_boxes;      // the last two of a slab, and of each split of it
+  int width, block_width, slab_width;  // of the result
+  int piece_tokens;                    // in one copy of the input
+  uint64_t weight_policy;              // in L2
   bool grouped, gathers, gated;
+  bool scales_in_fours;  // whether four tokens' scales are an aligned chunk
+  bool scales_sums;      // whether int4's scales may be applied to sums, and not to each weight
   ProductLayout layout;
   int prefetch_bytes;     // of each row, ahead of the wait for the previous kernel
   int input_bytes;        // of a row
@@ -46,10 +44,10 @@ struct ProductParams {
 
   ProductParams(const Product& product, const ProductPlan& plan, const Context& context);
 
-  // The weight's row for one of a slab's, or -1 past the end.
-  DEVICE int weight_row(int slab, int row) const {
+  // The weight's row for one of a slab's, or -1 past the end. The block starts at column `first`.
+  DEVICE int weight_row(int first, int slab, int row) const {
     const bool up = row >= slab_width;
-    const int column = slab * slab_width + row - up * slab_width;
+    const int column = first + slab * slab_width + row - up * slab_width;
     return column >= width ? -1 : column + up * width;
   }
 };
@@ -79,17 +77,17 @@ struct BoxPlace {
 // A block's share of an item. The last band is padded with items that have no tokens.
 struct alignas(16) Work {
   static constexpr int kEnd = -1;  // as the count: there are no more
-  int expert, first, count, first_slab;
+  int expert, first, count, first_column;
 
   static DEVICE Work of(int item, const ProductParams& p, const ClusterPlace& place) {
     const auto [band, in_band] = p.band_items.divide(item);
     const auto [row_set, in_column] = p.band_tiles.divide(in_band);
     const int first_tile = band * int(p.band_tiles.value()), tile = first_tile + in_column;
-    const int first_slab = (row_set * p.plan.sharers + place.sharer) * p.plan.slabs;
+    const int first_column = (row_set * p.plan.sharers + place.sharer) * p.block_width;
     if (!p.grouped) {
       const int height = p.plan.tile_tokens, first = tile * height;
       const bool ended = first_tile * height >= p.tokens;
-      return {0, first, ended ? kEnd : clamp(p.tokens - first, 0, height), first_slab};
+      return {0, first, ended ? kEnd : clamp(p.tokens - first, 0, height), first_column};
     }
     const Groups& groups = p.product.groups;
     const ExpertTile found = groups.tiles[min(tile, groups.max_tiles - 1)];
@@ -98,13 +96,9 @@ struct alignas(16) Work {
             first_tile >= tiles ? kEnd
             : tile >= tiles     ? 0
                                 : found.count,
-            first_slab};
+            first_column};
   }
 };
-
-// Where a token's scale stands among those of a tile. With the weight on the left, a lane's four of
-// each unit are then adjacent.
-DEVICE int scale_place(int token) { return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2; }
 
 template <class Element, WeightFormat kWeights, int kTileTokens>
 struct alignas(8 * kSwizzleBytes) ProductShared {
@@ -115,6 +109,8 @@ struct alignas(8 * kSwizzleBytes) ProductShared {
   static constexpr bool kFp8 = kShape.is_fp8(), k4Bit = kShape.is_4_bit();
   static constexpr bool kRowScales = kFormat == WeightFormat::fp8;
   static constexpr bool kBlockScales = kFormat == WeightFormat::fp8_blocks;
+  // Whether lanes read a stage for themselves. racecheck then wants each to release it.
+  static constexpr bool kLanesRead = k4Bit || kBlockScales;
   static constexpr bool kTokensLeft = kShape.tokens_left();
   static constexpr int kRows = kShape.max_boxes() * kSlabRows, kJobs = kShape.jobs();
   static constexpr int kBoxBytes = kShape.box_bytes(), kBoxColumns = kShape.box_columns();
@@ -145,17 +141,17 @@ struct alignas(8 * kSwizzleBytes) ProductShared {
   // One lane of each warp of the first consumer calls this.
   DEVICE void init(const ProductParams& p, int own_warp) {
     const int readers = warps() - kWarpgroupWarps;
-    const int writers = 2 + p.gathers + (k4Bit || kBlockScales);
+    const int writers = 2 + p.gathers + kLanesRead;
 #pragma unroll
     for (int i = 0; i < kMaxStages; i += kWarpgroupWarps) {
       full[i + own_warp].init(writers);
-      empty[i + own_warp].init(readers * p.plan.sharers);
+      empty[i + own_warp].init(readers * (p.plan.sharers - 1 + (kLanesRead ? device::kWarp : 1)));
     }
     splits_landed[own_warp].init(1);
     if (own_warp >= kJobs) return;
     jobs.full[own_warp].init(1);
     jobs.operands[own_warp].init(1);
-    jobs.empty[own_warp].init(readers);
+    jobs.empty[own_warp].init(readers * device::kWarp);
   }
 
   DEVICE char* dynamic(int offset) { return reinterpret_cast<char*>(this + 1) + offset; }
@@ -189,8 +185,9 @@ class StageReader {
   DEVICE StageReader(const ProductParams& params, Shared& shared, const ClusterPlace& place)
       : p_(params),
         shared_(shared),
-        empty_(shared.empty, params.plan.sharers > 1 ? 2 * place.split + lane() % 2 : -1),
-        releases_(kept(lane() < params.plan.sharers)) {}
+        own_(shared.empty, -1),
+        sharer_(shared.empty, params.plan.sharers > 1 ? 2 * place.split + 1 - place.sharer : -1),
+        leads_(kept(lane() == 0)) {}
 
   // Waits for the next stage, and returns its place.
   DEVICE StageCursor next() {
@@ -204,14 +201,16 @@ class StageReader {
 
   DEVICE void release(int stage, bool wanted = true) const {
     device::sync_warp();
-    empty_.arrive_if(releases_ && wanted, stage);
+    own_.arrive_if(wanted && (Shared::kLanesRead || leads_), stage);
+    if constexpr (Shared::kTokens >= 64)
+      sharer_.arrive_if(wanted && leads_ && p_.plan.sharers > 1, stage);
   }
 
  private:
   const ProductParams& p_;
   Shared& shared_;
-  const ClusterMbarriers empty_;
-  const bool releases_;
+  const ClusterMbarriers own_, sharer_;
+  const bool leads_;
   StageCursor at_;
 };
 

@@ -32,9 +32,7 @@ class SlabEpilogue {
     if constexpr (Shared::kTokens < 256) {
       if (p_.plan.parts > 1) add_parts(sums);
       if (box_.part > 0) return;
-      STAMP(8);
       if (p_.plan.splits > 1) owned = add_splits(sums, work.count);
-      STAMP(9);
       if (owned == 0) return;
     }
     scale(sums, job);
@@ -131,13 +129,11 @@ class SlabEpilogue {
     if constexpr (Shared::kRowScales) {
       const float rows[] = {job.row_scales[row], job.row_scales[row + 8]};
 #pragma unroll
-      for (int unit = 0; unit < kUnits; ++unit) {
-        const Quad tokens = Quad::load(&job.token_scales[unit * kUnitTokens + 4 * fragment_part()]);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          float& sum = sums[8 * unit + i];
-          sum = __fmul_rn(sum * rows[i / 2 % 2], tokens[i / 4 * 2 + i % 2]);
-        }
+      for (int i = 0; i < 8 * kUnits; i += 2) {
+        const float2 tokens =
+            *reinterpret_cast<const float2*>(&job.token_scales[i / 4 * 8 + 2 * fragment_part()]);
+        sums[i] = __fmul_rn(sums[i] * rows[i / 2 % 2], tokens.x);
+        sums[i + 1] = __fmul_rn(sums[i + 1] * rows[i / 2 % 2], tokens.y);
       }
     }
     if (!p_.product.bias.data) return;

@@ -25,11 +25,9 @@ class TokenEpilogue {
 
   DEVICE void finish(Sums& sums, const Job& job, const Work& work) const {
     if (unit_ * kUnitTokens >= work.count) return;
-    STAMP(8);
     if constexpr (kRounds == kSlabs) {
       if (p_.plan.splits > 1 && !add_splits(sums, work.count)) return;
     }
-    STAMP(9);
     scale(sums, job);
     Pack<T, 8> rounded[4 * kRounds];
 #pragma unroll
@@ -103,8 +101,7 @@ class TokenEpilogue {
     if constexpr (Shared::kRowScales) {
 #pragma unroll
       for (int i = 0; i < kRounds * kRoundSums; i += 2) {
-        const int token =
-            first_token(i / kRoundSums) + scale_place(i / 2 % 2 * 8) + scale_place(fragment_row());
+        const int token = first_token(i / kRoundSums) + i / 2 % 2 * 8 + fragment_row();
         const float2 rows = *reinterpret_cast<const float2*>(&job.row_scales[row_of(i)]);
         sums[i] = __fmul_rn(sums[i] * rows.x, job.token_scales[token]);
         sums[i + 1] = __fmul_rn(sums[i + 1] * rows.y, job.token_scales[token]);

@@ -9,10 +9,6 @@
 
 #include "sm90/tile.h"
 
-#ifndef KNOB
-#define KNOB(name, value) (value)
-#endif
-
 namespace llm_kernels {
 
 // The library does not link libcuda, so it asks the runtime for the driver's function.
@@ -65,7 +61,7 @@ struct TensorMap {
     static const auto encode = find_tensor_map_encoder();
     const CUresult status =
         encode(&map, kType, kRank, const_cast<T*>(data), sizes, strides, box, steps,
-               CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CUtensorMapL2promotion(KNOB(promo, 3)),
+               CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS) {
       throw std::runtime_error("llm-kernels: CUDA could not encode a tensor map: error " +
