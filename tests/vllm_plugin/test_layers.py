@@ -8,9 +8,15 @@ from pages import scripts
 from vllm.config import CompilationConfig, CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.fusion.fused_act_quant import maybe_fused_act_quant
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
-from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    GroupShape,
+    kFp8StaticTensorSym,
+)
+
+from llm_kernels.integrations._vllm import model
 
 from .harness import FLOATS, assert_rounds_to, calls
 
@@ -203,3 +209,37 @@ def test_the_sample_in_the_docs_keeps_our_layers_on_under_inductor():
 
     run(names["llm"], rms_norm=1)
     run(CompilationConfig())
+
+
+def test_only_layers_that_run_are_reported(config, log):
+    class Theirs(RMSNorm):
+        """As in the Transformers backend."""
+
+    config.compilation_config.custom_ops = ["all", "-silu_and_mul"]
+    model.adopt(torch.nn.ModuleList([norm(), norm(), Theirs(8), SiluAndMul()]), config)
+    assert log.messages[-1] == "llm-kernels serves RMSNorm x 2"
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize(("quantised", "expected"), [(True, {}), (False, {"silu_and_mul": 1})])
+def test_an_op_that_vllm_fuses_stays_in_its_graph(quantised, expected, config):
+    layer, x = SiluAndMul(), torch.randn(3, 48)
+    config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+    config.compilation_config.pass_config.fuse_act_quant = True
+    config.quant_config = object() if quantised else None
+    model.adopt(layer, config)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    compiled(x)
+    with calls(**expected):
+        torch.testing.assert_close(compiled(x), layer.forward_native(x))
+    with calls(silu_and_mul=1):
+        layer(x)
+
+
+def test_vllm_still_activates_and_quantises_in_one_kernel(kernel):
+    launches = kernel("_C", "silu_and_mul_quant")
+    down = SimpleNamespace(_input_quant_key=kFp8StaticTensorSym, input_scale=torch.ones(1))
+    with calls():
+        maybe_fused_act_quant(SiluAndMul(), torch.randn(3, 48), down)
+    assert len(launches) == 1

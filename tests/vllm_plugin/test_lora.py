@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from vllm import distributed
-from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.config.lora import LoRAConfig
 from vllm.lora import layers as lora
 from vllm.lora.ops.triton_ops import LoRAKernelMeta
@@ -22,17 +20,7 @@ HIDDEN, VOCABULARY = 32, 128
 RANKS = {7: 8, 9: 3}  # by adapter id; the id 0 is the base model
 IDS = [9, 9, 0, 7, 7, 7, 0, 9]
 
-
-@pytest.fixture(scope="module", autouse=True)
-def one_rank(tmp_path_factory):
-    store = f"file://{tmp_path_factory.mktemp('distributed')}/store"
-    with pytest.MonkeyPatch.context() as patch, set_current_vllm_config(VllmConfig()):
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        distributed.init_distributed_environment(1, 0, store, 0, "gloo")
-        distributed.initialize_model_parallel()
-    yield
-    distributed.destroy_model_parallel()
-    distributed.destroy_distributed_environment()
+pytestmark = pytest.mark.usefixtures("one_rank")
 
 
 @pytest.fixture(params=["cpu", "gpu"])
@@ -123,7 +111,8 @@ def test_linear_through_prefill_decode_and_no_adapter(case, wrapper):
     for ids, prefill in ((IDS, True), ([7, 0, 9], False), ([0, 0], False)):
         assign(wrapper, ids, prefill=prefill)
         x = torch.randn(len(ids), HIDDEN)
-        with calls(**ops):
+        is_skipped = not any(ids) and hasattr(wrapper, "token_mapping_meta")
+        with calls(**{} if is_skipped else ops):
             got, _ = layer(x)
         torch.testing.assert_close(got, product(x, weight, deltas, ids))
 

@@ -1,6 +1,5 @@
 """Nothing changes unless the user asks, and then only on a vLLM that the plugin knows."""
 
-import logging
 import subprocess
 import sys
 from importlib import metadata
@@ -18,12 +17,6 @@ from .harness import calls, load_plugins
 
 def state():
     return dict(vars(_custom_ops)), dict(op_registry_oot), current_platform.get_punica_wrapper()
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    return caplog
 
 
 def test_this_is_the_official_release():
@@ -53,7 +46,8 @@ def test_opting_in_beside_another_plugin_and_twice(log, monkeypatch):
     load_plugins()
     after = state()
     assert all(old != new for old, new in zip(before, after, strict=True))
-    assert "llm-kernels serves RotaryEmbedding" in log.text
+    assert "llm-kernels is loaded" in log.text
+    assert "llm-kernels serves" not in log.text
     log.clear()
     load_plugins()
     assert state() == after

@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from ..._backends import SERVING, explain
-from . import ascend, functions, layers, lora
+from . import ascend, functions, layers, lora, model
 from .routing import LOG, Change, Mismatch
 
 
@@ -16,7 +16,7 @@ def install() -> None:
     for change in changes:
         change.apply()
     if changes:
-        LOG.warning("llm-kernels serves %s", ", ".join(change.name for change in changes))
+        LOG.warning("llm-kernels is loaded, and will say what it serves")
 
 
 def _prepare() -> list[Change]:
@@ -32,5 +32,5 @@ def _prepare() -> list[Change]:
     if wrapper == ascend.WRAPPER:
         return [ascend.change(type(platform))]  # vllm-ascend calls none of the functions
     # An outside platform runs forwards of its own, and registers its layers later, by these names.
-    layer_changes = () if platform.is_out_of_tree() else layers.changes()
-    return [*layer_changes, *functions.changes(), lora.change(type(platform))]
+    own = () if platform.is_out_of_tree() else (*layers.changes(), *model.changes())
+    return [*own, *functions.changes(), lora.change(type(platform))]

@@ -12,7 +12,8 @@ from kernels_common._ops.routing import MAX_GROUPS
 
 from ..._backends import serving
 from ...compat import vllm as ops
-from .routing import Change, is_data, route
+from .fusions import is_fused
+from .routing import Change, is_data, reporting, route
 
 
 def changes() -> Iterator[Change]:
@@ -30,7 +31,8 @@ def changes() -> Iterator[Change]:
         awq_dequantize,
     ):
         name = ours.__name__
-        yield Change(name, partial(setattr, module, name, route(ours, getattr(module, name))))
+        routed = route(reporting(ours, name), getattr(module, name))
+        yield Change(name, partial(setattr, module, name, routed))
 
 
 def rotary_embedding(
@@ -43,7 +45,7 @@ def rotary_embedding(
     rope_dim_offset: int = 0,
     inverse: bool = False,
 ) -> Any:
-    if not (
+    if is_fused("rotary") or not (
         is_data(query, key)
         and is_data(cos_sin_cache)
         and cos_sin_cache.device == query.device
@@ -77,6 +79,8 @@ def fused_add_rms_norm(
 
 
 def _is_norm(input: Tensor, other: Tensor, weight: Tensor | None) -> bool:
+    if is_fused("norm"):
+        return False
     plain_weight = weight is None or weight.dim() == 1
     return is_data(input, other, weight) and other.shape == input.shape and plain_weight
 
@@ -90,6 +94,8 @@ def scaled_fp8_quant(
     output: Tensor | None = None,
     group_shape: Sequence[int] | None = None,
 ) -> Any:
+    if is_fused("fp8"):
+        return NotImplemented
     if not (is_data(input) and input.dim() == 2 and _is_fp32(scale) and _is_fp32(scale_ub)):
         return NotImplemented
     return ops.scaled_fp8_quant(

@@ -6,12 +6,13 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from kernels_common._ops import activation as _activation
 
 from ...compat import vllm as ops
 from . import functions
+from .fusions import FUSED, is_fused, share_producers
 from .routing import Change, Function, Mismatch, before, expect_signature, is_data
 
 _FORWARDS = ("forward_cuda", "forward_hip", "forward_xpu", "forward_cpu")
@@ -19,13 +20,22 @@ _FORWARDS = ("forward_cuda", "forward_hip", "forward_xpu", "forward_cpu")
 
 def changes() -> Iterator[Change]:
     taken = import_module("vllm.model_executor.custom_op").op_registry_oot
-    for module, name, forward, options in _LAYERS:
+    for module, name, op, forward, options in _LAYERS:
         layer = getattr(import_module(f"vllm.model_executor.layers.{module}"), name)
         _expect_options(layer, options)
         for variant in _variants(layer):
             if variant.__name__ in taken:
                 raise Mismatch(f"another plugin has replaced {variant.__name__}")
-            yield Change(variant.__name__, partial(_register, variant, _derive(variant, forward)))
+            ours = _derive(variant, op, forward)
+            yield Change(variant.__name__, partial(_register, variant, ours))
+
+
+def running(model: nn.Module) -> Iterator[str]:
+    """The names of the model's layers that vLLM has left on, and whose forward is ours."""
+    for layer in model.modules():
+        op = getattr(type(layer), "_llm_kernels_op", None)
+        if op and not FUSED[op] and getattr(layer._forward_method, "__name__", "") in _FORWARDS:
+            yield type(layer).__name__
 
 
 def _expect_options(layer: type, options: str) -> None:
@@ -45,8 +55,8 @@ def _variants(layer: Any) -> Iterator[Any]:
             yield from _variants(child)
 
 
-def _derive(layer: type, forward: Function) -> type:
-    methods = {}
+def _derive(layer: type, op: str, forward: Function) -> type:
+    methods: dict[str, Any] = {"_llm_kernels_op": op}
     for name in _FORWARDS:
         theirs = getattr(layer, name)
         # CustomOp's own take any arguments, and pass them on to another forward.
@@ -60,6 +70,7 @@ def _register(layer: Any, ours: Any) -> None:
     layer.register_oot(ours)
     # register_oot renames the op after its class, which would break custom_ops=["+rms_norm"].
     ours.name = layer.name
+    share_producers(layer, ours)
 
 
 def _rotary(self: Any, positions: Tensor, query: Tensor, key: Tensor | None = None) -> Any:
@@ -83,11 +94,13 @@ def _rms_norm(self: Any, x: Tensor, residual: Tensor | None = None) -> Any:
 
 
 def _silu_and_mul(self: Any, x: Tensor) -> Any:
-    return _activation.silu_and_mul(x) if is_data(x) else NotImplemented
+    if is_fused("activation") or not is_data(x):
+        return NotImplemented
+    return _activation.silu_and_mul(x)
 
 
 def _gelu_and_mul(self: Any, x: Tensor) -> Any:
-    if not is_data(x):
+    if is_fused("activation") or not is_data(x):
         return NotImplemented
     return _activation.gelu_and_mul(x, approximate=self.approximate)
 
@@ -99,7 +112,7 @@ def _quant_fp8(
     scale_ub: Tensor | None = None,
     use_triton: bool = False,
 ) -> Any:
-    if (scale is not None) != self.static:
+    if is_fused("fp8") or (scale is not None) != self.static:
         return NotImplemented
     if self.static or not self.is_group_quant:
         return functions.scaled_fp8_quant(
@@ -122,20 +135,22 @@ def _quant_fp8(
     )
 
 
-# Module, class, our forward, and the parameters of the constructor.
-_LAYERS: list[tuple[str, str, Function, str]] = [
+# Module, class, its kind among the fused ops, our forward, and the parameters of the constructor.
+_LAYERS: list[tuple[str, str, str, Function, str]] = [
     (
         "rotary_embedding",
         "RotaryEmbedding",
+        "rotary",
         _rotary,
         "head_size rotary_dim max_position_embeddings base is_neox_style dtype init_cache",
     ),
-    ("layernorm", "RMSNorm", _rms_norm, "hidden_size eps var_hidden_size has_weight dtype"),
-    ("activation", "SiluAndMul", _silu_and_mul, "compile_native"),
-    ("activation", "GeluAndMul", _gelu_and_mul, "approximate"),
+    ("layernorm", "RMSNorm", "norm", _rms_norm, "hidden_size eps var_hidden_size has_weight dtype"),
+    ("activation", "SiluAndMul", "activation", _silu_and_mul, "compile_native"),
+    ("activation", "GeluAndMul", "activation", _gelu_and_mul, "approximate"),
     (
         "quantization.input_quant_fp8",
         "QuantFP8",
+        "fp8",
         _quant_fp8,
         "static group_shape num_token_padding column_major_scales tma_aligned_scales use_ue8m0 "
         "compile_native",

@@ -1,7 +1,7 @@
 """LoRA, through a subclass of the platform's own punica wrapper.
 
-vLLM still keeps the mapping, and still serves LoRA on MoE experts and classifier heads. The mapping
-lies in buffers that never move, so a captured graph reads each step's adapters.
+vLLM still keeps the mapping, and still serves LoRA on classifier heads. The mapping lies in buffers
+that never move, so a captured graph reads each step's adapters.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import Tensor, float32
 
-from kernels_common._ops import lora as _lora
-
+from . import lora_ops
 from .routing import Change, has_rows, is_data, route
 
 # vLLM imports the class by name. Its base is known only once the platform is.
@@ -71,7 +70,9 @@ def add_shrink(
     if indices.shape[0] != x.shape[0]:
         return NotImplemented
     for i, weights in enumerate(lora_a_stacked):
-        _lora.bgmv_shrink(x, weights, y[i], indices, scale)
+        # Inductor may lose the offset of a view that an op writes.
+        whole, index = (y, i) if isinstance(y, Tensor) else (y[i][None], 0)
+        lora_ops.shrink(whole, index, x, weights, indices, idle_flag(self), scale)
     return None
 
 
@@ -92,7 +93,7 @@ def add_expand(
     if indices.shape[0] != y.shape[0]:
         return NotImplemented
     for i, weights in enumerate(lora_b_stacked):
-        _lora.bgmv_expand(x[i], weights, y, indices, offset=offset_start, accumulate=add_inputs)
+        lora_ops.expand(y, x[i], weights, indices, idle_flag(self), offset_start, add_inputs)
         offset_start += output_slices[i]
     return None
 
@@ -119,7 +120,9 @@ def add_lora_linear(
     if buffer is not None or not kwargs.get("add_inputs", True):
         return NotImplemented
     mapping = self._token_lora_indices
-    return _add(y, x, lora_a_stacked, lora_b_stacked, scale, output_slices, mapping)
+    return _add(
+        y, x, lora_a_stacked, lora_b_stacked, scale, output_slices, mapping, idle_flag(self)
+    )
 
 
 def add_lora_logits(
@@ -136,7 +139,8 @@ def add_lora_logits(
     if buffer is not None:
         return NotImplemented
     widths = [lora_b_stacked.shape[-2]]
-    return _add(y, x, [lora_a_stacked], [lora_b_stacked], scale, widths, self._sampler_indices)
+    mapping, idle = self._sampler_indices, idle_flag(self, "prompt_mapping_meta")
+    return _add(y, x, [lora_a_stacked], [lora_b_stacked], scale, widths, mapping, idle)
 
 
 def _add(
@@ -147,6 +151,7 @@ def _add(
     scale: float,
     widths: Sequence[int],
     mapping: Tensor,
+    idle: Tensor | None,
 ) -> Any:
     if not (is_data(y, x, *a) and fits(y, b, widths, 0)):
         return NotImplemented
@@ -154,7 +159,12 @@ def _add(
     indices = mapping[: x.shape[0]]
     if indices.shape[0] != x.shape[0]:
         return NotImplemented
-    return _lora.add_lora(_matrix(y), x, a, b, indices, scale=scale)
+    return lora_ops.add(_matrix(y), x, list(a), list(b), indices, idle, scale)
+
+
+def idle_flag(wrapper: Any, metadata: str = "token_mapping_meta") -> Tensor | None:
+    """The flag by which vLLM's GPU kernels skip a batch with no adapter."""
+    return getattr(getattr(wrapper, metadata, None), "no_lora_flag_cpu", None)
 
 
 def fits(y: Tensor, b: Sequence[Tensor], widths: Sequence[int], offset: int) -> bool:

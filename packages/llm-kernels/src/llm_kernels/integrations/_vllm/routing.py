@@ -8,10 +8,11 @@ torch.compile cannot trace that, and a real failure must not be hidden.
 import inspect
 import logging
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from kernels_common._checks import FLOATS
 
@@ -27,14 +28,41 @@ class Mismatch(Exception):
     """This vLLM is not one that the plugin can serve."""
 
 
+class Unserved(Exception):
+    """Why a layer stays with vLLM."""
+
+
 class Change(NamedTuple):
     name: str
     apply: Callable[[], None]
 
 
+@cache
+def report_run(what: str) -> None:
+    LOG.warning("llm-kernels serves %s", what)
+
+
+@cache
+def report_left(what: str, reason: str) -> None:
+    LOG.warning("llm-kernels leaves %s to vLLM: %s", what, reason)
+
+
 def route(ours: Function, theirs: Function) -> Function:
     expect_signature(ours, theirs)
     return before(ours, theirs)
+
+
+def reporting(ours: Function, name: str) -> Function:
+    """Says so when `ours` first takes a call. A compiled graph cannot."""
+
+    @wraps(ours)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = ours(*args, **kwargs)
+        if result is not NotImplemented and not is_compiling():
+            report_run(name)
+        return result
+
+    return call
 
 
 def before(ours: Function, theirs: Function) -> Function:

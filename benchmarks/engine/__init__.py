@@ -1,0 +1,1 @@
+"""Times whole steps of vLLM, with and without the plugin."""

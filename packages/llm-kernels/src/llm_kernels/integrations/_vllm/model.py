@@ -1,0 +1,109 @@
+"""Takes the layers that we serve from each model, once its weights are loaded, and says which."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import wraps
+from importlib import import_module
+from typing import Any
+
+from torch import device, nn
+
+from ... import __version__, _settings
+from ..._backends import serving
+from . import fusions, layers, parts
+from .routing import LOG, Change, Unserved, report_left
+
+_RELEASE = "0.35."  # whose classes the parts reach into
+_CACHE_KEY = "LLM_KERNELS_IN_VLLM"
+
+_served: list[str] = []  # by each model of this process
+
+
+def changes() -> Iterator[Change]:
+    try:
+        loader: Any = import_module("vllm.model_executor.model_loader.base_loader")
+        theirs = loader.process_weights_after_loading
+        current_config = import_module("vllm.config").get_current_vllm_config_or_none
+    except (ImportError, AttributeError) as error:
+        report_left("linear layers, experts, attention and sampling", str(error))
+        return
+
+    @wraps(theirs)
+    def process(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if config := current_config():
+            adopt(model, config)
+        theirs(model, *args, **kwargs)
+
+    def apply() -> None:
+        loader.process_weights_after_loading = process
+        import_module("vllm.envs").environment_variables[_CACHE_KEY] = _cache_key
+
+    yield Change("models", apply)
+
+
+def _cache_key() -> str:
+    """vLLM keys its compiled graphs by its variables, and would not see that the layers changed."""
+    return repr((__version__, _settings.CHECK, sorted(parts.ON), _served))
+
+
+def adopt(model: nn.Module, config: Any) -> None:
+    fusions.note(config)
+    served: Counter[str] = Counter()
+    if obstacle := _obstacle(model):
+        report_left("linear layers, experts, attention and sampling", obstacle)
+    else:
+        served.update(_adopt_parts(model, config))
+    served.update(layers.running(model))
+    if served:
+        _served.append(", ".join(f"{name} x {count}" for name, count in served.items()))
+        LOG.warning("llm-kernels serves %s", _served[-1])
+
+
+def _obstacle(model: nn.Module) -> str | None:
+    version = import_module("vllm").__version__
+    if not version.startswith(_RELEASE):
+        return f"it is {version}, and they are written for {_RELEASE}0"
+    if not is_hopper():
+        return "ours have been measured against its own only on Hopper"
+    device_type = import_module("vllm.platforms").current_platform.device_type
+    for weight in model.parameters():
+        is_away = weight.device.type == "cpu" != device_type and weight.dim() > 1
+        if is_away or getattr(weight, "_vllm_is_uva_offloaded", False):
+            return "weights are offloaded"
+    return None
+
+
+def is_hopper() -> bool:
+    platform = import_module("vllm.platforms").current_platform
+    backend = serving(device("cuda")) if platform.is_cuda() else None
+    return backend is not None and backend.name == "cuda" and platform.is_device_capability(90)
+
+
+def _adopt_parts(model: nn.Module, config: Any) -> Iterator[str]:
+    from . import attention, experts, linear, sampling  # These import most of vLLM.
+
+    modules = list(model.modules())
+    # These models have kernels of their own, which expect vLLM's layouts.
+    may_repack = not any(type(each).__module__.startswith("vllm.models.") for each in modules)
+    for layer in modules:
+        try:
+            if linear.is_linear(layer):
+                kind = "linear layers"
+                yield f"{linear.adopt(layer, config, may_repack)} {kind}"
+            elif linear.is_head(layer, model):
+                kind = "output heads"
+                yield f"{linear.adopt(layer, config, may_repack)} {kind}"
+            elif experts.is_experts(layer):
+                kind = "experts"
+                if label := experts.adopt(layer, config, may_repack):
+                    yield f"{label} {kind}"
+            elif attention.is_attention(layer):
+                kind = "attention layers"
+                attention.adopt(layer, config)
+                yield kind
+        except Unserved as reason:
+            report_left(kind, str(reason))
+    if may_repack:
+        yield from ("gates inside products" for each in modules if linear.fuse_gate(each, config))
+    if "sampling" in parts.ON:
+        sampling.follow_samplers()
