@@ -103,6 +103,15 @@ def test_reloaded_weights_lie_where_a_graph_reads_them(format, config):
     assert_near(layer(x), exact(x), tolerance(format))
 
 
+def test_a_product_under_autocast_stays_with_torch(device):
+    layer = linear.ReplicatedLinear(HIDDEN, 64, bias=False)
+    weight, x = load(layer, "plain", 64, HIDDEN), torch.randn(3, HIDDEN).float()
+    finish_loading(layer)
+    with calls(), torch.autocast(device.type, torch.bfloat16):
+        got, _ = layer(x)
+    assert_near(got, x @ weight.T, tolerance("plain"))
+
+
 def test_the_output_head():
     head = ParallelLMHead(1000, HIDDEN)
     weight, x = load(head, "plain", 1000, HIDDEN), torch.randn(3, HIDDEN)

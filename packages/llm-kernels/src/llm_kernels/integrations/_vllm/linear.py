@@ -43,12 +43,21 @@ def _shaped(out: Tensor, x: Tensor) -> Tensor:
     return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[-1])
 
 
+def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Some encoders mix dtypes under autocast, or give their weights another layout."""
+    is_mixed = x.dtype != weight.dtype or (bias is not None and bias.dtype != x.dtype)
+    return not is_mixed and weight.dim() == 2 and weight.stride(1) == 1
+
+
 class _PlainProduct(_Product):
     def process_weights_after_loading(self, layer: Any) -> None:
         pass
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        input, weight = _matrix(x), layer.weight
+        weight = layer.weight
+        if self.gate == NO_GATE and not _suits(x, weight, bias):
+            return nn.functional.linear(x, weight, bias)
+        input = _matrix(x)
         out = self._result(input, weight.shape[0], x.dtype)
         _linear._linear.call(out, input, weight, bias, self.gate)
         return _shaped(out, x)
@@ -135,7 +144,7 @@ def adopt(layer: Any, config: Any, may_repack: bool) -> str:
     if config.kernel_config.linear_backend != "auto":
         raise Unserved("linear_backend is set")
     method = layer.quant_method
-    if hasattr(layer, "scheme") and type(method).__name__ != "CompressedTensorsLinearMethod":
+    if getattr(layer, "scheme", None) and type(method).__name__ != "CompressedTensorsLinearMethod":
         raise Unserved(f"we lack the format of {type(method).__name__}")
     widths = getattr(layer, "logical_widths", [])
     format = weights.format_of(layer, "", widths)
@@ -145,7 +154,8 @@ def adopt(layer: Any, config: Any, may_repack: bool) -> str:
         layer.quant_method = (LlmKernelsHeadMethod if is_embedding else LlmKernelsLinearMethod)()
         return format.label
     parts.require(format.kind)
-    if not (may_repack and is_linear(layer) and type(layer).__module__.startswith("vllm.")):
+    is_plain_layer = is_linear(layer) and type(layer).__module__.startswith("vllm.")
+    if not (may_repack and is_plain_layer) or config.model_config.use_mla:
         raise Unserved("the model may read their quantised weights itself")
     if isinstance(format, weights.Fp8):
         layer.quant_method = LlmKernelsFp8Method(
