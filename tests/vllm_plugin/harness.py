@@ -9,11 +9,14 @@ import torch
 from torch.overrides import _pop_mode_temporarily
 from vllm import plugins
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import (
+    TritonExperts,
+    TritonWNA16Experts,
+)
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
-from vllm.model_executor.model_loader import base_loader
+from vllm.model_executor.model_loader import base_loader, utils
 from vllm.platforms import current_platform
 
 FLOATS = [torch.float32, torch.bfloat16]
@@ -31,7 +34,7 @@ class ModelSettings:
 
 def stand_in_for_kernels(patch):
     """A layer chooses one of vLLM's kernels as it is built, and the CPU lacks most. None runs."""
-    kernel = SimpleNamespace(input_quant_key=lambda: None)
+    kernel = SimpleNamespace(input_quant_key=lambda: None, process_weights_after_loading=id)
     quantisation = "vllm.model_executor.layers.quantization"
     patch.setattr(f"{quantisation}.fp8.init_fp8_linear_kernel", lambda **options: kernel)
     compressed = "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
@@ -42,7 +45,8 @@ def stand_in_for_kernels(patch):
         ("fp8", "fp8", Fp8MoeBackend),
         (f"{compressed}_w8a8_fp8", "fp8", Fp8MoeBackend),
     ):
-        choice = Mock(return_value=(backend.TRITON, TritonExperts))
+        experts = TritonExperts if name == "fp8" else TritonWNA16Experts
+        choice = Mock(return_value=(backend.TRITON, experts))
         patch.setattr(f"{quantisation}.{module}.select_{name}_moe_backend", choice)
     patch.setattr(
         "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method."
@@ -56,12 +60,12 @@ def no_default_device():
     return _pop_mode_temporarily() if torch._C._len_torch_function_stack() else nullcontext()
 
 
-def finish_loading(*layers):
+def finish_loading(*layers, stock=False):
     """The last step of vLLM's loaders, on a model of these layers."""
     model, device = torch.nn.ModuleList(layers), torch.device(current_platform.device_type)
     settings = get_current_vllm_config().model_config
     with no_default_device():
-        base_loader.process_weights_after_loading(model, settings, device)
+        (utils if stock else base_loader).process_weights_after_loading(model, settings, device)
     return model
 
 

@@ -7,6 +7,7 @@ from vllm.forward_context import set_forward_context
 from vllm.lora import layers as lora
 from vllm.lora.punica_wrapper import get_punica_wrapper
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.model_loader import reload
 
 from llm_kernels.integrations._vllm import model
 
@@ -25,6 +26,11 @@ def moe(format, **options):
     layer = FusedMoEFactory(
         EXPERTS, 2, HIDDEN, INNER, quant_config=quant_config(format), prefix="moe", **options
     )
+    reload.record_metadata_for_reloading(layer)
+    return layer, fill(layer, format)
+
+
+def fill(layer, format):
     weights = {shard: [] for shard in SHAPES}
     for expert in range(EXPERTS):
         for shard, shape in SHAPES.items():
@@ -34,7 +40,7 @@ def moe(format, **options):
                 name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
                 parameter = getattr(layer.routed_experts, name)
                 parameter.weight_loader(parameter, tensor, name, shard, expert)
-    return layer, {shard: torch.stack(each) for shard, each in weights.items()}
+    return {shard: torch.stack(each) for shard, each in weights.items()}
 
 
 def inputs(tokens):
@@ -65,6 +71,18 @@ def test_each_format(format, config, log):
         with calls("topk_softmax", **{op: 1}):
             got = run(layer, config, x, scores)
         assert_near(got, exact(weights, x, scores), tolerance(format))
+
+
+@pytest.mark.parametrize("format", ["plain", "int4 zeros", "fp8 tensor"])
+def test_reloaded_weights_lie_where_a_graph_reads_them(format, config):
+    layer, _ = moe(format)
+    finish_loading(layer)
+    places = [each.data_ptr() for each in layer.parameters()]
+    reload.initialize_layerwise_reload(layer)
+    weights, (x, scores) = fill(layer, format), inputs(3)
+    reload.finalize_layerwise_reload(layer, config.model_config)
+    assert [each.data_ptr() for each in layer.parameters()] == places
+    assert_near(run(layer, config, x, scores), exact(weights, x, scores), tolerance(format))
 
 
 @pytest.mark.parametrize(

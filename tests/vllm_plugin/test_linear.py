@@ -8,7 +8,6 @@ from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import reload
-from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
 from vllm.model_executor.models.qwen3 import Qwen3MLP
 
 from llm_kernels.integrations._vllm import model
@@ -118,22 +117,6 @@ def test_the_output_head():
     finish_loading(head)
     with calls(linear=1):
         assert_near(LogitsProcessor(1000)(head, x), x.float() @ weight.T, tolerance("plain"))
-
-
-@pytest.mark.parametrize("format", ["awq", "fp8 tensor"])
-def test_a_private_layout_is_not_saved(format, tmp_path):
-    loaded = finish_loading(mlp(format)[0])
-    with pytest.raises(RuntimeError, match="private layout"):
-        ShardedStateLoader.save_model(loaded, str(tmp_path))
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("format", ["plain", "fp8 blocks", "fp8 channels"])
-def test_a_checkpoints_own_layout_is_saved_as_it_was(format):
-    layer = mlp(format)[0]
-    before = {name: each.float().clone() for name, each in layer.state_dict().items()}
-    finish_loading(layer)
-    torch.testing.assert_close({n: each.float() for n, each in layer.state_dict().items()}, before)
 
 
 def test_the_layers_taken_are_in_the_key_of_compiled_graphs():

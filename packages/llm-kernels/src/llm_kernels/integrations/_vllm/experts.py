@@ -14,6 +14,7 @@ from . import parts, weights
 from .lora import idle_flag
 from .lora_ops import has_adapters
 from .routing import Unserved, report_left
+from .saving import StockState
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _Base: Any = import_module(f"{_MOE}.fused_moe_method_base").FusedMoEMethodBase
@@ -84,13 +85,14 @@ def is_experts(layer: nn.Module) -> bool:
     return isinstance(layer, _RoutedExperts)
 
 
-def adopt(layer: Any, config: Any, may_repack: bool) -> str | None:
+def adopt(layer: Any, config: Any, fixed_layouts: str | None) -> str | None:
     """Returns the weights' format, or None if the choice waits for the adapters."""
-    if not may_repack or type(layer) is not _RoutedExperts:
-        raise Unserved("the model may read their weights itself")
+    if fixed_layouts or type(layer) is not _RoutedExperts:
+        raise Unserved(fixed_layouts or "the model may read their weights itself")
     formats = _formats(layer)
     if config.lora_config is None:
         parts.require(f"{formats[0].kind} experts")
+        StockState(layer, formats, config)
         _take(layer, formats)
         return formats[0].label
     parts.require("LoRA on experts")

@@ -12,6 +12,7 @@ from kernels_common._weights import BLOCK
 
 from . import parts, weights
 from .routing import Unserved
+from .saving import StockState
 
 _LAYERS = "vllm.model_executor.layers"
 _theirs = import_module(f"{_LAYERS}.linear")
@@ -139,8 +140,8 @@ def is_head(layer: nn.Module, model: nn.Module) -> bool:
     return is_tied or isinstance(layer, _embedding.ParallelLMHead)
 
 
-def adopt(layer: Any, config: Any, may_repack: bool) -> str:
-    """Returns the weight's format."""
+def adopt(layer: Any, config: Any, fixed_layouts: str | None) -> str:
+    """Returns the weight's format. `fixed_layouts` says why, if vLLM's layouts must stay."""
     if config.kernel_config.linear_backend != "auto":
         raise Unserved("linear_backend is set")
     method = layer.quant_method
@@ -155,8 +156,9 @@ def adopt(layer: Any, config: Any, may_repack: bool) -> str:
         return format.label
     parts.require(format.kind)
     is_plain_layer = is_linear(layer) and type(layer).__module__.startswith("vllm.")
-    if not (may_repack and is_plain_layer) or config.model_config.use_mla:
-        raise Unserved("the model may read their quantised weights itself")
+    if fixed_layouts or not is_plain_layer or config.model_config.use_mla:
+        raise Unserved(fixed_layouts or "the model may read their weights itself")
+    StockState(layer, [format], config)
     if isinstance(format, weights.Fp8):
         layer.quant_method = LlmKernelsFp8Method(
             layer, format, config.compilation_config.pass_config

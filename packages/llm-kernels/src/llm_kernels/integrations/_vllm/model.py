@@ -15,6 +15,10 @@ from .routing import LOG, Change, Unserved, report_left
 
 _RELEASE = "0.35."  # whose classes the parts reach into
 _CACHE_KEY = "LLM_KERNELS_IN_VLLM"
+_CHECKPOINT_LOADERS = {
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+    *("pt", "npcache", "mistral", "dummy"),
+}
 
 _served: list[str] = []  # by each model of this process
 
@@ -79,23 +83,32 @@ def is_hopper() -> bool:
     return backend is not None and backend.name == "cuda" and platform.is_device_capability(90)
 
 
+def _fixed_layouts(modules: list[nn.Module], config: Any) -> str | None:
+    """Why weights must keep the layouts of vLLM's kernels, if they must."""
+    if any(type(each).__module__.startswith("vllm.models.") for each in modules):
+        return "the model has kernels of its own that read their weights"
+    is_processed = import_module("vllm.model_executor.utils").is_weights_pre_processed()
+    if is_processed or config.load_config.load_format not in _CHECKPOINT_LOADERS:
+        return f"load_format={config.load_config.load_format} may bring vLLM's own layouts"
+    return "weight_transfer_config is set" if config.weight_transfer_config else None
+
+
 def _adopt_parts(model: nn.Module, config: Any) -> Iterator[str]:
     from . import attention, experts, linear, sampling  # These import most of vLLM.
 
     modules = list(model.modules())
-    # These models have kernels of their own, which expect vLLM's layouts.
-    may_repack = not any(type(each).__module__.startswith("vllm.models.") for each in modules)
+    fixed = _fixed_layouts(modules, config)
     for layer in modules:
         try:
             if linear.is_linear(layer):
                 kind = "linear layers"
-                yield f"{linear.adopt(layer, config, may_repack)} {kind}"
+                yield f"{linear.adopt(layer, config, fixed)} {kind}"
             elif linear.is_head(layer, model):
                 kind = "output heads"
-                yield f"{linear.adopt(layer, config, may_repack)} {kind}"
+                yield f"{linear.adopt(layer, config, fixed)} {kind}"
             elif experts.is_experts(layer):
                 kind = "experts"
-                if label := experts.adopt(layer, config, may_repack):
+                if label := experts.adopt(layer, config, fixed):
                     yield f"{label} {kind}"
             elif attention.is_attention(layer):
                 kind = "attention layers"
@@ -103,7 +116,7 @@ def _adopt_parts(model: nn.Module, config: Any) -> Iterator[str]:
                 yield kind
         except Unserved as reason:
             report_left(kind, str(reason))
-    if may_repack:
+    if not fixed:
         yield from ("gates inside products" for each in modules if linear.fuse_gate(each, config))
     if "sampling" in parts.ON:
         sampling.follow_samplers()

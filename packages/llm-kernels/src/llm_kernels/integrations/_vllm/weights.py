@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kernels_common._ops.packing import pack_awq, pack_gptq
-from kernels_common._weights import BLOCK, RUN
+from kernels_common._weights import BLOCK, RUN, from_runs, pack, unpack
 
 from .routing import Unserved
 
@@ -36,6 +36,10 @@ class Plain:
     def parts(self, layer: Any) -> tuple[Any, ...]:
         return (getattr(layer, self.codes),)
 
+    def unpacked(self, layer: Any) -> dict[str, Tensor]:
+        """The tensors that `pack` has changed, as they were loaded."""
+        return {}
+
 
 @dataclass
 class Fp8:
@@ -43,6 +47,7 @@ class Fp8:
     scales: str
     block: list[int] | None
     widths: list[int]  # of the matrices that vLLM has stacked, each with a scale of its own
+    loaded_scales: Tensor | None = None
     kind = "fp8"
 
     @property
@@ -65,6 +70,7 @@ class Fp8:
         codes, scales = getattr(layer, self.codes), getattr(layer, self.scales).data
         if self.block or scales.dim() == codes.dim():
             return
+        self.loaded_scales = scales.to("cpu", copy=True)
         scales = scales.reshape(*codes.shape[:-2], len(self.widths))
         # A checkpoint that was stacked already fills only the first, and the rest stay negative.
         scales = scales.where(scales >= 0, scales[..., :1])
@@ -74,6 +80,11 @@ class Fp8:
     def parts(self, layer: Any) -> tuple[Any, ...]:
         scales = getattr(layer, self.scales)
         return getattr(layer, self.codes), scales if self.block else scales.squeeze(-1)
+
+    def unpacked(self, layer: Any) -> dict[str, Tensor]:
+        if self.loaded_scales is None:
+            return {}
+        return {self.scales: self.loaded_scales.to(getattr(layer, self.codes).device, copy=True)}
 
 
 @dataclass
@@ -130,6 +141,27 @@ class Int4:
         codes, scales = getattr(layer, self.codes), getattr(layer, self.scales)
         return codes, scales, zeros, None, self.group_shift
 
+    def unpacked(self, layer: Any) -> dict[str, Tensor]:
+        runs, scales, zeros, *_ = self.parts(layer)
+        matrices = [self._stored(from_runs(each)) for each in runs.data.view(-1, *runs.shape[-2:])]
+        codes = torch.stack(matrices) if runs.dim() == 3 else matrices[0]
+        is_transposed = self.label not in ("AWQ", "GPTQ")
+        found = {self.codes: codes, self.scales: scales.data.mT if is_transposed else scales.data}
+        if self.zeros:
+            found[self.zeros] = zeros.data.mT if is_transposed else _awq_words(unpack(zeros.data))
+        return {name: t.clone(memory_format=torch.contiguous_format) for name, t in found.items()}
+
+    def _stored(self, nibbles: Tensor) -> Tensor:
+        """The checkpoint's words, from the `[out, in]` codes."""
+        if self.label == "AWQ":
+            return _awq_words(nibbles.mT)
+        return pack(nibbles).mT if self.label == "GPTQ" else pack(nibbles)
+
+
+def _awq_words(nibbles: Tensor) -> Tensor:
+    """A word holds its four even outputs, and then its four odd ones."""
+    return pack(nibbles.unflatten(-1, (-1, 4, 2)).mT.flatten(-3))
+
 
 Format = Plain | Fp8 | Int4
 
@@ -175,12 +207,3 @@ def _read(method: Any, prefix: str, widths: list[int]) -> Format:
 
 def replace(layer: Any, name: str, tensor: Tensor) -> None:
     import_module("vllm.model_executor.utils").replace_parameter(layer, name, tensor)
-    if _refuse_saving not in layer._state_dict_pre_hooks.values():
-        layer.register_state_dict_pre_hook(_refuse_saving)
-
-
-def _refuse_saving(layer: Any, prefix: str, keep_vars: bool) -> None:
-    raise RuntimeError(
-        f"llm-kernels holds {prefix.rstrip('.') or 'this layer'} in a private layout, which cannot "
-        "be saved. Save it from an engine that does not have llm_kernels in VLLM_PLUGINS"
-    )
