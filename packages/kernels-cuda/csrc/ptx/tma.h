@@ -33,7 +33,7 @@ constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000
   if constexpr (kRank == rank)                                                                 \
   asm volatile(head ".tensor." #rank "d." middle " [%0, {" list "}]" tail ";" ::"l"(&map.map), \
                "r"(at.of[0]), "r"(at.of[1]), "r"(at.of[2]), "r"(at.of[3]), "r"(at.of[4]),      \
-               "r"(tile), "r"(mbarrier), other                                   \
+               "r"(tile), "r"(mbarrier), other                                                 \
                : "memory")
 #define LLM_KERNELS_TMA(...)                              \
   LLM_KERNELS_TMA_RANK(2, "%1, %2", __VA_ARGS__);         \
