@@ -74,9 +74,19 @@ def test_the_report_says_what_is_left_and_why(device):
 
 
 def test_another_family_is_left_alone(device):
-    report = accelerate(base_model(device, "Gemma"))
+    with pytest.warns(UserWarning, match="nothing in GemmaForCausalLM: .*GemmaMLP is not one of"):
+        report = accelerate(base_model(device, "Gemma"))
     assert report.replaced == {}
     assert "GemmaRMSNorm is not one of" in report.left["model.norm"]
+
+
+def test_only_replacing_nothing_warns(device):
+    model = base_model(device, hidden_act="relu")
+    with pytest.warns(UserWarning, match="nothing in Linear: it has no module") as caught:
+        accelerate(model.lm_head)
+        accelerate(model)
+        accelerate(model)
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_hooks_on_projections_still_run_and_keep_what_they_saw(device):

@@ -1,6 +1,7 @@
 """Switches one transformers or PEFT model to our ops, and back."""
 
 import sys
+import warnings
 from collections import Counter
 
 from torch import nn
@@ -73,7 +74,7 @@ def accelerate(model: nn.Module) -> Acceleration:
 
     No other model changes. Calls in grad mode, under autocast or under `torch.compile` still run
     the model's own code, and so does whatever a hook must see. A copy or a pickle of the model is
-    not accelerated. A second call does no harm.
+    not accelerated. A second call does no harm. If nothing is replaced, a warning says why.
 
     Args:
         model: A Llama, Mistral, Qwen2 or Qwen3 model of transformers, or a `PeftModel` around one.
@@ -91,4 +92,9 @@ def accelerate(model: nn.Module) -> Acceleration:
         from . import _peft
 
         _peft.install(model)
-    return Acceleration(model)
+    acceleration = Acceleration(model)
+    replaced, left = acceleration._report()
+    if not replaced:
+        why = "; ".join(dict.fromkeys(left.values())) or "it has no module of a kind that we know"
+        warnings.warn(f"accelerate replaced nothing in {type(model).__name__}: {why}", stacklevel=2)
+    return acceleration
