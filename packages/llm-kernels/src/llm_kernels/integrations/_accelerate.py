@@ -23,7 +23,7 @@ class Acceleration:
 
     @property
     def left(self) -> dict[str, str]:
-        """Why each other norm, attention, MLP and LoRA layer runs its own code."""
+        """Why each other norm, attention, MLP, set of experts and LoRA layer runs its own code."""
         return self._report()[1]
 
     def undo(self) -> None:
@@ -70,14 +70,15 @@ def _has_peft() -> bool:
 
 
 def accelerate(model: nn.Module) -> Acceleration:
-    """Runs this model's norms, rotary, activations and mixed-adapter batches on our ops.
+    """Runs this model's norms, rotary, activations, experts and mixed-adapter batches on our ops.
 
     No other model changes. Calls in grad mode, under autocast or under `torch.compile` still run
     the model's own code, and so does whatever a hook must see. A copy or a pickle of the model is
     not accelerated. A second call does no harm. If nothing is replaced, a warning says why.
 
     Args:
-        model: A Llama, Mistral, Qwen2 or Qwen3 model of transformers, or a `PeftModel` around one.
+        model: A Llama, Mistral, Ministral, Qwen2, Qwen3, Gemma 3, Phi-3, SmolLM3, Mixtral,
+            Qwen3-MoE, DeepSeek-V3 or gpt-oss model of transformers, or a `PeftModel` around one.
 
     Returns:
         A report to print, with the dictionaries `replaced` and `left`, and the method `undo()`.

@@ -16,15 +16,31 @@ from torch.compiler import is_compiling
 from kernels_common._checks import FLOATS
 
 from .. import gelu_and_mul, rms_norm, rotary_embedding, silu_and_mul
+from . import _experts
 from ._hooks import has_global_hooks, is_hooked, shows_keywords
 from ._patches import Method
-from ._projections import DOWN, GATE_UP, OUTPUT, QKV, Group, project, project_one
+from ._projections import (
+    DOWN,
+    FUSED_GATE_UP,
+    FUSED_QKV,
+    GATE_UP,
+    OUTPUT,
+    QKV,
+    Group,
+    project,
+    project_one,
+)
 
-FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
+FAMILIES = (
+    *("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3", "Gemma3", "Phi3", "SmolLM3"),
+    *("Mixtral", "Qwen3Moe", "DeepseekV3", "GptOss"),
+)
 
 _ROTARY = "apply_rotary_pos_emb"
+_INTERLEAVED_ROTARY = "apply_rotary_pos_emb_interleave"
 _TABLE = "_llm_kernels_table"
-_PROJECTIONS = frozenset(QKV + OUTPUT + GATE_UP + DOWN)
+_LATENT = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
+_PROJECTIONS = frozenset(QKV + FUSED_QKV + _LATENT + OUTPUT + GATE_UP + FUSED_GATE_UP + DOWN)
 # By the name of the activation's class.
 _GATES: dict[str, Callable[[Tensor], Tensor]] = {
     "SiLU": silu_and_mul,
@@ -42,12 +58,23 @@ def _is_inference(x: Tensor) -> bool:
     return x.dtype in FLOATS and not is_autocast_enabled(x.device.type)
 
 
-def _norm(module: Any, hidden_states: Tensor) -> Any:
-    if _is_inference(hidden_states):
+def _normalise(module: Any, x: Tensor, eps: float, weight_offset: float) -> Any:
+    if _is_inference(x):
         weight = module._parameters.get("weight")
-        if type(weight) is nn.Parameter and weight.dtype == hidden_states.dtype:
-            return rms_norm(hidden_states.contiguous(), weight, module.variance_epsilon)
-    return type(module).forward(module, hidden_states)
+        if type(weight) is nn.Parameter and weight.dtype == x.dtype:
+            return rms_norm(x.contiguous(), weight, eps, weight_offset=weight_offset)
+    return type(module).forward(module, x)
+
+
+def _norm(module: Any, hidden_states: Tensor) -> Any:
+    return _normalise(module, hidden_states, module.variance_epsilon, 0.0)
+
+
+def _gemma_norm(module: Any, x: Tensor) -> Any:
+    """Attention gives it transposed heads. The result keeps their order in memory."""
+    if x.dim() == 4 and x.stride(1) < x.stride(2) and _is_inference(x):
+        return _normalise(module, x.transpose(1, 2), module.eps, 1.0).transpose(1, 2)
+    return _normalise(module, x, module.eps, 1.0)
 
 
 @cache
@@ -78,11 +105,15 @@ def _apart(fused: Tensor, widths: list[int]) -> list[Tensor]:
     return [part.clone(memory_format=torch.contiguous_format) for part in parts]
 
 
+def _gate_for(activation: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    return None if is_hooked(activation) else _GATES.get(type(activation).__name__)
+
+
 def _mlp(module: Any, x: Tensor) -> Any:
     if not _is_inference(x):
         return type(module).forward(module, x)
     activation = module._modules["act_fn"]
-    gated = None if is_hooked(activation) else _GATES.get(type(activation).__name__)
+    gated = _gate_for(activation)
     fused = project(module, GATE_UP, x)
     if fused and gated:
         hidden = gated(fused[0])
@@ -96,6 +127,21 @@ def _mlp(module: Any, x: Tensor) -> Any:
         alike = gate.shape == up.shape and gate.dtype == up.dtype  # a hook may return anything
         hidden = gated(torch.cat([gate, up], -1)) if alike else activation(gate) * up
     return project_one(module, DOWN, hidden)
+
+
+def _fused_mlp(module: Any, hidden_states: Tensor) -> Any:
+    """One layer gives both gate and up."""
+    gated = _gate_for(module._modules["activation_fn"]) if _is_inference(hidden_states) else None
+    if not gated:
+        return type(module).forward(module, hidden_states)
+    fused = project_one(module, FUSED_GATE_UP, hidden_states)
+    return project_one(module, DOWN, gated(fused.contiguous()))
+
+
+def _routed(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+    arguments = hidden_states, top_k_index, top_k_weights
+    out = _experts.run(module, *arguments) if _is_inference(hidden_states) else None
+    return type(module).forward(module, *arguments) if out is None else out
 
 
 def _shows_angles(model: Any) -> bool:
@@ -120,16 +166,24 @@ def _angles(module: Any, x: Tensor, *args: Any, _model: Any = None, **kwargs: An
     cos, sin = type(module).forward(module, x, *args, **kwargs)
     if _is_inference(x) and not (is_hooked(module) or _shows_angles(_model)):
         sequences, length, width = cos.shape
-        table = torch.cat([cos[..., : width // 2], sin[..., : width // 2]], -1).view(-1, width)
+        # All but gpt-oss give each angle twice.
+        pairs = width if type(module).__name__ == "GptOssRotaryEmbedding" else width // 2
+        table = torch.cat([cos[..., :pairs], sin[..., :pairs]], -1).view(-1, 2 * pairs)
         positions = torch.arange(sequences * length, device=cos.device).view(sequences, length)
         setattr(cos, _TABLE, (sin, positions, table))
     return cos, sin
 
 
 def _rotate(
-    stock: Any, in_place: bool, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
+    stock: Any,
+    in_place: bool,
+    interleaved: bool,
+    query: Tensor,
+    key: Tensor,
+    cos: Tensor,
+    sin: Tensor,
 ) -> Any:
-    """Rotates `[batch, heads, length, head_size]`."""
+    """Rotates `[batch, heads, length, head_size]`. Interleaved pairs come out as two halves."""
     cached = getattr(cos, _TABLE, None)
     if cached is None or cached[0] is not sin or not query.dtype == key.dtype == cos.dtype:
         return stock(query, key, cos, sin)
@@ -138,10 +192,13 @@ def _rotate(
     if positions.shape != (batch, length):
         positions = positions.expand(batch, length)
     heads = [query.transpose(1, 2), key.transpose(1, 2)]
-    if not in_place:
+    if interleaved:
+        heads = [torch.cat([part[..., ::2], part[..., 1::2]], -1).contiguous() for part in heads]
+    elif not in_place:
         heads = [part.clone(memory_format=torch.contiguous_format) for part in heads]
-        query, key = (part.transpose(1, 2) for part in heads)
     rotary_embedding(positions, heads[0], heads[1], head_size, table)
+    if interleaved or not in_place:
+        query, key = (part.transpose(1, 2) for part in heads)
     return query, key
 
 
@@ -153,13 +210,15 @@ def _with_our_rotary(function: Any, in_place: bool) -> Callable[..., Any]:
         ours = CellType(_with_our_rotary(inner, in_place))
         cells = tuple(ours if cell.cell_contents is inner else cell for cell in cells)
     else:
-        names = {**names, _ROTARY: partial(_rotate, names[_ROTARY], in_place)}
+        names = {**names, _ROTARY: partial(_rotate, names[_ROTARY], in_place, False)}
+        if _INTERLEAVED_ROTARY in names:
+            names[_INTERLEAVED_ROTARY] = partial(_rotate, names[_INTERLEAVED_ROTARY], False, True)
     copy = FunctionType(function.__code__, names, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
-def _attention(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _attend(module: Any, inputs: Group, hidden_states: Tensor, args: Any, kwargs: Any) -> Any:
     """Caches and masks change with each release, so transformers' own code still runs them.
 
     It runs on a twin of the module, whose projections hand back what was computed here. Those that
@@ -171,11 +230,26 @@ def _attention(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) ->
     hooked = _hooked_inside(module) or _is_rotary_hooked(module)
     twin = object.__new__(kind)
     twin.__dict__.update(module.__dict__, o_proj=partial(project_one, module, OUTPUT))
-    if fused := project(module, QKV, hidden_states):
+    fused = project(module, inputs, hidden_states) if inputs else None
+    if fused and inputs is FUSED_QKV:
+        twin.__dict__.update(qkv_proj=lambda _: fused[0])
+    elif fused:
         query, key, value = _apart(*fused) if hooked else fused[0].split_with_sizes(fused[1], -1)
         twin.__dict__.update(q_proj=lambda _: query, k_proj=lambda _: key, v_proj=lambda _: value)
     forward = kind.forward if hooked else _with_our_rotary(kind.forward, fused is not None)
     return forward(twin, hidden_states, *args, **kwargs)
+
+
+def _attention(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _attend(module, QKV, hidden_states, args, kwargs)
+
+
+def _fused_attention(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _attend(module, FUSED_QKV, hidden_states, args, kwargs)
+
+
+def _latent_attention(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _attend(module, (), hidden_states, args, kwargs)
 
 
 class Replacement(NamedTuple):
@@ -190,8 +264,16 @@ REPLACEMENTS = {
     "RotaryEmbedding": Replacement(_angles, "rotary table"),
     "Attention": Replacement(_attention, "rotary", (QKV, OUTPUT)),
     "MLP": Replacement(_mlp, "activation", (GATE_UP, DOWN)),
+    "Experts": Replacement(_routed, "experts"),
 }
-_BY_FORWARD = {replacement.forward: replacement for replacement in REPLACEMENTS.values()}
+# By the whole name, for the classes that differ from Llama's.
+_VARIANTS = {
+    "Gemma3RMSNorm": Replacement(_gemma_norm, "norm"),
+    "Phi3Attention": Replacement(_fused_attention, "rotary", (FUSED_QKV, OUTPUT)),
+    "Phi3MLP": Replacement(_fused_mlp, "activation", (FUSED_GATE_UP, DOWN)),
+    "DeepseekV3Attention": Replacement(_latent_attention, "rotary", (OUTPUT,)),
+}
+_BY_FORWARD = {each.forward: each for each in (*REPLACEMENTS.values(), *_VARIANTS.values())}
 
 
 def replacement_of(module: nn.Module) -> Replacement | None:
@@ -213,6 +295,10 @@ def obstacle_of(module: Any) -> str | None:
     if module.forward.func is _angles:
         shown = is_hooked(module) or _shows_angles(module.forward.keywords.get("_model"))
         return "hooks may see its output, so every attention keeps its rotary" if shown else None
+    if module.forward.func is _routed:
+        return _experts.obstacle(module)
+    if not getattr(module, "use_rope", True):
+        return "this layer has no rotary"
     name = _hooked_inside(module)
     return name and f"{name} is hooked or wrapped"
 
@@ -221,15 +307,19 @@ def choose(module: Any) -> Replacement | str | None:
     """The module's replacement, or why it can have none, or None if it is of no concern."""
     kind = type(module)
     ending = next(filter(kind.__name__.endswith, REPLACEMENTS), None)
-    if ending is None:
+    if ending is None or kind.__name__ == "GptOssMLP":  # which only holds a router and experts
         return None
     family = kind.__name__.removesuffix(ending)
     if family not in FAMILIES or not kind.__module__.startswith("transformers.models."):
         return f"{kind.__name__} is not one of transformers' {', '.join(FAMILIES)} classes"
     if "forward" in module.__dict__:
         return "something else has replaced its forward"
-    if ending == "MLP" and type(module.act_fn).__name__ not in _GATES:
-        return f"there is no op for {type(module.act_fn).__name__}"
+    if ending == "MLP":
+        activation = type(module.activation_fn if family == "Phi3" else module.act_fn).__name__
+        if activation not in _GATES:
+            return f"there is no op for {activation}"
+    if ending == "Experts" and (obstacle := _experts.layout_obstacle(module)):
+        return obstacle
     if ending == "Attention" and _ROTARY not in inspect.unwrap(kind.forward).__code__.co_names:
         return f"its forward does not call {_ROTARY}"
-    return REPLACEMENTS[ending]
+    return _VARIANTS.get(kind.__name__, REPLACEMENTS[ending])

@@ -15,6 +15,7 @@ Group = tuple[str, ...]
 
 QKV, OUTPUT = ("q_proj", "k_proj", "v_proj"), ("o_proj",)
 GATE_UP, DOWN = ("gate_proj", "up_proj"), ("down_proj",)
+FUSED_QKV, FUSED_GATE_UP = ("qkv_proj",), ("gate_up_proj",)
 
 # While a mixed-adapter batch runs, this attribute of a module holds its `Plan`.
 PLAN = "_llm_kernels_plan"
