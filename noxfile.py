@@ -145,19 +145,23 @@ def test_portable(session: nox.Session) -> None:
     """Run the conformance suite on the GPU kernels with no GPU. `-- --width N` picks the warp."""
     parser = option_parser()
     parser.add_argument("--width", type=int, choices=(16, 32, 64), action="append")
-    parser.add_argument("--sources", default="*", help="build only these, as in 'lora*,topk'")
+    parser.add_argument("--unit", choices=xpu.MATRIX_UNITS, action="append")
+    parser.add_argument("--sources", default="*,*/*", help="only these, as in 'lora*,linear/*'")
     options, arguments = parser.parse_known_args(session.posargs)
+    by_width = {width: unit for unit, width in xpu.MATRIX_UNITS.items()}
+    asked = {*(options.unit or ()), *(by_width[width] for width in options.width or ())}
+    units = sorted(asked or {by_width[16], by_width[64]}, key=list(xpu.MATRIX_UNITS).index)
     environment = managed(session, "build", "test", "parallel")
     icpx = xpu.need_icpx(environment)
-    core, widths = wheels.build_core(environment), sorted(set(options.width or (16, 64)))
+    core = wheels.build_core(environment)
     build_at = partial(xpu.build_portable, environment, icpx, options.sources)
     with ThreadPoolExecutor() as pool:  # each build is one translation unit
-        backends = list(pool.map(build_at, widths))
+        backends = list(pool.map(build_at, units))
     variables = xpu.runtime_variables(icpx) | xpu.KEEP_COMPILED_KERNELS | {"OMP_NUM_THREADS": "1"}
     chosen = ["-q", "-m", EMULATED, "-nauto", "--maxprocesses=8", "--dist=worksteal", *arguments]
-    for width, backend in zip(widths, backends, strict=True):
-        installed = wheels.install(environment, f"portable-{width}", [*core, backend])
-        session.log(f"Sub-groups of {width}")
+    for unit, backend in zip(units, backends, strict=True):
+        installed = wheels.install(environment, f"portable-{unit}", [*core, backend])
+        session.log(f"Sub-groups of {xpu.MATRIX_UNITS[unit]}, with {unit}")
         _pytest(installed, "portable", chosen, ("tests/conformance",), **variables)
 
 

@@ -16,6 +16,9 @@ _RUNTIME = TOOLCHAINS / "sycl-2026"
 _OCLOC = TOOLCHAINS / "ocloc"
 _FINISHED = "fetched"  # a file that a fetch writes last
 
+# The width of each unit that the CPU device emulates. A width's default is its last.
+MATRIX_UNITS = {"xmx": 16, "mma": 32, "wmma4": 32, "wmma3": 32, "mfma": 64}
+
 # The CPU device compiles a kernel at its first launch. This shares that among processes and runs.
 KEEP_COMPILED_KERNELS = {"SYCL_CACHE_PERSISTENT": "1", "SYCL_CACHE_DIR": str(wheels.BUILD / "sycl")}
 
@@ -111,12 +114,12 @@ def build(environment: Environment) -> Path:
     return wheels.build(environment.with_folder(ocloc.parent.parent), "kernels-xpu", CXX=str(icpx))
 
 
-def build_portable(environment: Environment, icpx: Path, sources: str, width: int) -> Path:
+def build_portable(environment: Environment, icpx: Path, sources: str, unit: str) -> Path:
     """The tests' backend for the SYCL CPU device, from the `sources`, which are comma-separated
-    patterns, and with sub-groups of `width`."""
-    source, name = ROOT / "tests" / "portable", f"portable-{width}"
-    variables = {"CXX": str(icpx), "LLM_KERNELS_SUB_GROUP": str(width)}
-    variables["LLM_KERNELS_SOURCES"] = sources
+    patterns. It emulates the matrix `unit`, in sub-groups of that unit's width."""
+    source, name = ROOT / "tests" / "portable", f"portable-{unit}"
+    variables = {"CXX": str(icpx), "LLM_KERNELS_SUB_GROUP": str(MATRIX_UNITS[unit])}
+    variables |= {"LLM_KERNELS_SOURCES": sources, "LLM_KERNELS_MATRIX_UNIT": unit}
     folder = wheels.build_from(environment, source, name, **variables)
     return wheels.find(environment.session, folder, "kernels-portable")
 

@@ -21,7 +21,7 @@ if(SKBUILD_PROJECT_NAME MATCHES "cuda12$")
   endif()
 endif()
 
-file(GLOB portable CONFIGURE_DEPENDS common/csrc/portable/*.cpp)
+file(GLOB_RECURSE portable CONFIGURE_DEPENDS common/csrc/portable/*.cpp)
 file(GLOB own CONFIGURE_DEPENDS csrc/*.cu csrc/attention/*.cu csrc/kernels/*.cu
      csrc/linear/*.cu csrc/experts/*.cu)
 set_source_files_properties(${portable} PROPERTIES LANGUAGE CUDA)

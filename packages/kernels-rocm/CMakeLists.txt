@@ -28,7 +28,7 @@ if(hip VERSION_LESS 7)
   endif()
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS common/csrc/portable/*.cpp csrc/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS common/csrc/portable/*.cpp csrc/*.cpp)
 set_source_files_properties(${sources} PROPERTIES LANGUAGE HIP)
 llm_kernels_add_backend(kernels_rocm PACKAGE kernels_rocm SOURCES ${sources})
 

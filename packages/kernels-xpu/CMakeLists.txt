@@ -11,8 +11,16 @@ if(NOT architectures)
   set(architectures pvc,bmg)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS common/csrc/portable/*.cpp csrc/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS common/csrc/portable/*.cpp csrc/*.cpp)
 llm_kernels_add_backend(kernels_xpu PACKAGE kernels_xpu SOURCES ${sources})
+
+# Every listed GPU gets every kernel, so XMX is left out if one of them could not compile it.
+if(architectures MATCHES "^((pvc|bmg|lnl|ptl|xe2|xe3)[^,]*,?)+$")
+  target_compile_definitions(kernels_xpu PRIVATE LLM_KERNELS_XMX=1)
+else()
+  message(WARNING "Not all of ${architectures} have XMX for sub-groups of 16, so it is left out.")
+  target_compile_definitions(kernels_xpu PRIVATE LLM_KERNELS_XMX=0)
+endif()
 
 # SYCL's headers take longer to parse than most of these files take to compile.
 set_target_properties(kernels_xpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)

@@ -101,6 +101,7 @@ def test_the_variable_restricts_the_choice(host_with):
         ("BACKEND", "gamma", ["NoBackendError", "'gamma', which is not installed"]),
         ("FALLBACK", "cpu", ["LLM_KERNELS_FALLBACK must be unset or reference, got 'cpu'"]),
         ("PDL", "off", ["LLM_KERNELS_PDL must be unset or 0 or 1, got 'off'"]),
+        ("TUNED", "off", ["LLM_KERNELS_TUNED must be unset or 0 or 1"]),
         ("BATCH_INVARIANT", "on", ["LLM_KERNELS_BATCH_INVARIANT must be unset or 0 or 1"]),
         ("CHECK", "yes", ["LLM_KERNELS_CHECK must be unset or 0 or 1, got 'yes'"]),
     ],

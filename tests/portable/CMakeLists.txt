@@ -20,7 +20,8 @@ list(TRANSFORM patterns REPLACE ".+" "${root}/common/csrc/portable/\\0.cpp")
 file(GLOB sources CONFIGURE_DEPENDS ${patterns} csrc/*.cpp)
 llm_kernels_add_backend(kernels_portable PACKAGE kernels_portable SOURCES ${sources} ${tuned})
 target_include_directories(kernels_portable PRIVATE ${root}/packages)
-target_compile_definitions(kernels_portable PRIVATE LLM_KERNELS_CORES=${cores})
+target_compile_definitions(kernels_portable PRIVATE LLM_KERNELS_CORES=${cores}
+                           LLM_KERNELS_MATRIX_UNIT=$ENV{LLM_KERNELS_MATRIX_UNIT})
 set_target_properties(kernels_portable PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 # A kernel is compiled for the CPU when it is first launched, and only then.

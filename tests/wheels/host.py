@@ -64,7 +64,7 @@ def wanted_from_a_gpu_torch(library):
 
 def kernels_in(*folders):
     """The names of the structs in these folders' sources that are kernels."""
-    text = "".join(path.read_text() for folder in folders for path in (ROOT / folder).iterdir())
+    text = "".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.*"))
     structs = re.findall(r"^struct (\w+) : (.*?)^};", text, re.MULTILINE | re.DOTALL)
     return {name for name, body in structs if re.search(r"void operator\(\)\([^)]*Shared&", body)}
 

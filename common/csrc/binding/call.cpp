@@ -37,6 +37,9 @@ thread_local bool thread_allows_early_launch = true;
 const char* const kInvariantSetting = std::getenv("LLM_KERNELS_BATCH_INVARIANT");
 const bool kBatchInvariant = kInvariantSetting && *kInvariantSetting == '1';
 
+const char* const kTunedSetting = std::getenv("LLM_KERNELS_TUNED");
+const bool kAllowsTuned = !kTunedSetting || *kTunedSetting != '0';
+
 const bool kRegistered = [] {
   register_kernel("", "allow_early_launch", [](uint64_t* stack, uint64_t, uint64_t) {
     Call call(stack, "allow_early_launch");
@@ -166,6 +169,7 @@ void Call::enter_device() {
   stream = backend::current_stream(device);
   early_launch = kProcessAllowsEarlyLaunch && thread_allows_early_launch;
   batch_invariant = kBatchInvariant;
+  allows_tuned = kAllowsTuned;
 }
 
 void* Call::scratch(size_t bytes) {

@@ -22,7 +22,8 @@ class Call : public Context {
   Call& operator=(const Call&) = delete;
   ~Call();
 
-  const char* const op;  // the public function, which errors name
+  const char* const op;      // the public function, which errors name
+  bool allows_tuned = true;  // as enter_device() found
 
   // Each takes the next argument. None refuses one, since the call owns the handles on the stack
   // and must come to hold them all.

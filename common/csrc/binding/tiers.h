@@ -20,7 +20,7 @@ struct TieredCall : Call {
   void run(const Args& args) {
     if (declined) return;
     enter_device();
-    if (const auto kernel = tuned(); !kernel || !kernel(args, *this)) {
+    if (const auto kernel = tuned(); !kernel || !allows_tuned || !kernel(args, *this)) {
       declined = !native();
       if (!declined) native()(args, *this);
     }

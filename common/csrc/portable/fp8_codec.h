@@ -21,6 +21,20 @@ DEVICE uint32_t encode_fp8(float value, Fp8 format) {
   return fnuz && code == 0 ? 0 : code | (device::bits_of(clamped) >> 24 & 0x80);
 }
 
+// The codes in the upper bytes of a word's halves, as two fp16 numbers: their values over 256, or
+// over 128 for e4m3fnuz.
+template <Fp8 kFormat>
+DEVICE uint32_t in_f16_fields(uint32_t spread) {
+  const uint32_t magnitudes = spread >> 1 & 0x3F803F80, signs = spread & 0x80008000;
+  if constexpr (kFormat == Fp8::e4m3fn) {
+    // Only NaN's code carries out of its seven bits when one is added, which fills the exponent.
+    return signs | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+  } else {
+    const uint32_t negative_zeros = signs >> 1 & ~(magnitudes + 0x3F803F80);
+    return signs | magnitudes | (negative_zeros >> 7) * 0xFF;
+  }
+}
+
 // Moves items of N elements from `input` to `out`. With kNative the device converts.
 template <class T, int N, bool kNative>
 struct Fp8Codec {

@@ -12,6 +12,7 @@ struct Traits {
   int warp;   // lanes in a wave
   int cores;  // compute units
   bool mfma;
+  bool matrix_unit;        // MFMA or WMMA
   std::optional<Fp8> fp8;  // the format that the hardware converts to
 
   bool converts(Fp8 format) const { return fp8 == format; }

@@ -21,6 +21,8 @@ struct Target {
   // gfx908 lacks the bf16 instruction that the kernels use.
   constexpr bool has_mfma() const { return is("gfx90a") || is("gfx94") || is("gfx95"); }
 
+  constexpr bool has_wmma() const { return is("gfx11") || is("gfx120"); }
+
   // The format that the hardware converts to.
   constexpr std::optional<Fp8> fp8() const {
     if (is("gfx94")) return Fp8::e4m3fnuz;

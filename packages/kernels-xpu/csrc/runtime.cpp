@@ -23,7 +23,12 @@ Traits inspect(const sycl::device& gpu) {
   const int engines = gpu.has(sycl::aspect::ext_intel_gpu_eu_count_per_subslice)
                           ? gpu.get_info<EnginesPerCore>()
                           : 1;
-  return {kWarp, std::max(int(gpu.get_info<info::max_compute_units>()) / engines, 1), gpu.is_cpu()};
+  // Where sub-groups of 8 exist, as on the Arc A series, XMX takes only those.
+  const bool matrix_unit = LLM_KERNELS_XMX && gpu.is_gpu() &&
+                           gpu.has(sycl::aspect::ext_intel_matrix) &&
+                           std::count(widths.begin(), widths.end(), 8) == 0;
+  return {kWarp, std::max(int(gpu.get_info<info::max_compute_units>()) / engines, 1), gpu.is_cpu(),
+          matrix_unit};
 }
 
 }  // namespace

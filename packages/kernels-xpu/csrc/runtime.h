@@ -10,9 +10,10 @@ namespace llm_kernels::device {
 constexpr size_t kSharedBytes = 64 * 1024;
 
 struct Traits {
-  int warp;      // lanes in a sub-group
-  int cores;     // Xe cores
-  bool on_host;  // the SYCL CPU device
+  int warp;          // lanes in a sub-group
+  int cores;         // Xe cores
+  bool on_host;      // the SYCL CPU device
+  bool matrix_unit;  // XMX for sub-groups of 16
 
   bool converts(Fp8) const { return false; }
 };

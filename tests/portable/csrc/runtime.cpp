@@ -11,7 +11,7 @@ void* backend::current_stream(int32_t) {
 
 // Kernels are chosen by the count of cores, so that is a setting and not this machine's.
 const device::Traits& device::traits(const Context&) {
-  static const Traits traits{kWarp, LLM_KERNELS_CORES, true};
+  static const Traits traits{kWarp, LLM_KERNELS_CORES, true, true};
   return traits;
 }
 

@@ -14,15 +14,9 @@ DEVICE uint32_t widen_e4m3x2(uint32_t codes) {
   asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(codes));
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(kHighHalf ? high : low));
 #else
-  // In an fp16's fields, a code's bits stand for its value over 256. Only NaN's code carries out of
-  // its seven bits when one is added, and that carry fills the exponent.
   const uint32_t spread = __byte_perm(codes, 0, kHighHalf ? 0x3424 : 0x1404);
-  const uint32_t magnitudes = spread >> 1 & 0x3F803F80;
-  const uint32_t nans = (magnitudes + 0x00800080) & 0x40004000;
   constexpr uint32_t k256 = 0x5C005C00;
-  asm("mul.f16x2 %0, %1, %2;"
-      : "=r"(pair)
-      : "r"((spread & 0x80008000) | magnitudes | nans), "r"(k256));
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(in_f16_fields<Fp8::e4m3fn>(spread)), "r"(k256));
 #endif
   return pair;
 }

@@ -31,6 +31,7 @@ def _names(variable: str) -> tuple[str, ...]:
 
 BACKENDS = _names("LLM_KERNELS_BACKEND")
 CHECK = _choice("LLM_KERNELS_CHECK", "0", "1") == "1"
-_choice("LLM_KERNELS_PDL", "0", "1")  # the binding reads this and the next
+_choice("LLM_KERNELS_PDL", "0", "1")  # the binding reads this and the next two
+_choice("LLM_KERNELS_TUNED", "0", "1")
 BATCH_INVARIANT = _choice("LLM_KERNELS_BATCH_INVARIANT", "0", "1") == "1"
 FALLBACK = _choice("LLM_KERNELS_FALLBACK", "reference") == "reference"
