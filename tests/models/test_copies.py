@@ -179,5 +179,5 @@ def test_a_pickle_of_version_1_0_0_loads(device, monkeypatch):
     with OurCalls() as calls:
         assert_same(logits(model, adapter_names=NAMES), logits(stock, adapter_names=NAMES))
     assert calls["add_lora"] == 8 * LAYERS
-    assert accelerate(model).left == {}
+    assert tiny.left(accelerate(model)) == {}
     assert b"llm_kernels" not in saved(model)

@@ -10,7 +10,7 @@ import transformers
 
 from kernels_common import ALL_OPS
 from kernels_common._tiers import tiers_of
-from llm_kernels.integrations import _experts, accelerate
+from llm_kernels.integrations import _serving, accelerate
 
 from . import tiny
 from .test_hooks import Log
@@ -32,13 +32,17 @@ LATENT = ROUTED | {
 }
 WINDOWS = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
 SPARSE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+SCALED = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "llama_4_scaling_beta": 0.5}
+SCALED |= {"original_max_position_embeddings": 2}
 # The family, its options, and its calls of norms, rotary, activations and experts.
 CASES = {
+    "Gemma2": ("Gemma2", WINDOWS | {"attn_logit_softcapping": 0.2}, (9, 2, 2, 0)),
     "Gemma3": ("Gemma3", WINDOWS, (13, 2, 2, 0)),
     "Phi3": ("Phi3", {}, (5, 2, 2, 0)),
     "Phi3, partial": ("Phi3", {"partial_rotary_factor": 0.75}, (5, 2, 2, 0)),
     "SmolLM3": ("SmolLM3", {"no_rope_layers": [1, 0]}, (5, 1, 2, 0)),
     "Ministral": ("Ministral", WINDOWS, (5, 2, 2, 0)),
+    "Ministral3": ("Ministral3", {"rope_parameters": SCALED}, (5, 2, 2, 0)),
     "Mixtral": ("Mixtral", ROUTED, (5, 2, 0, 2)),
     "Mixtral, gelu": ("Mixtral", ROUTED | {"hidden_act": "gelu"}, (5, 2, 0, 2)),
     "Qwen3Moe": ("Qwen3Moe", SPARSE | {"mlp_only_layers": [0]}, (9, 2, 1, 1)),
@@ -79,10 +83,13 @@ def test_a_family_gives_the_same_results(device, kernel, case):
         assert_same(logits(model), want[0])
     norms, rotary, gates, experts = CASES[case][2]
     experts *= kernel
-    norm, gate = ("offset_rms_norm", "gelu") if case == "Gemma3" else ("rms_norm", "silu")
+    norm, gate = ("offset_rms_norm", "gelu") if "Gemma" in case else ("rms_norm", "silu")
     named = {norm: norms, f"{gate}_and_mul": gates}
+    attention = tiny.attention_calls(device) * ("Deepseek" not in case)
+    named |= {"paged_attention": attention}
     assert calls == Counter(named, rotary_embedding=rotary, moe_experts=experts)
     reported = Counter(norm=norms, rotary=rotary, activation=gates, experts=experts)
+    reported["attention"] = attention
     assert Counter(report.replaced.values()) == reported + Counter(["rotary table"])
     assert_same(steps(), want[1])
     report.undo()
@@ -169,9 +176,9 @@ def test_pickles_and_gradients_are_stock(device, case):
     assert not calls
 
 
-def test_a_composite_does_not_serve_experts(device, monkeypatch):
-    monkeypatch.setattr(_experts, "tiers_of", lambda *_: ["composite"])
-    monkeypatch.setattr(_experts, "_has_kernel", _experts._has_kernel.__wrapped__)
+def test_a_composite_does_not_serve_experts_or_attention(device, monkeypatch):
+    monkeypatch.setattr(_serving, "tiers_of", lambda *_: ["composite"])
+    monkeypatch.setattr(_serving, "kernel_tiers", _serving.kernel_tiers.__wrapped__)
     model = build(device, "Mixtral")
     want = logits(model)
     assert "no backend has a kernel" in accelerate(model).left["model.layers.0.mlp.experts"]
@@ -181,6 +188,6 @@ def test_a_composite_does_not_serve_experts(device, monkeypatch):
 
 
 def test_gpt_oss_keeps_its_experts(device):
-    left = accelerate(build(device, "GptOss")).left
+    left = tiny.left(accelerate(build(device, "GptOss")))
     assert list(left) == ["model.layers.0.mlp.experts", "model.layers.1.mlp.experts"]
     assert all("would need a copy" in reason for reason in left.values())

@@ -218,7 +218,9 @@ def test_a_hook_costs_only_its_own_module_and_is_reported(device):
         logits(model, adapter_names=NAMES)
     assert calls["rotary_embedding"] == calls["silu_and_mul"] == LAYERS - 1
     assert calls["add_lora"] == 8 * LAYERS
-    assert list(report.left.values()) == [f"{m} is hooked or wrapped" for m in ("k_norm", "act_fn")]
+    reasons = [f"{name} is hooked or wrapped" for name in ("k_norm", "act_fn")]
+    assert list(tiny.left(report).values()) == reasons
+    assert report.left[f"base_model.model.model.{ATTENTION}[attention]"] == reasons[0]
     with torch_module.register_module_forward_hook(lambda *call: None):
         assert report.replaced == {}
 

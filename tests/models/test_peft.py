@@ -199,7 +199,7 @@ def test_modules_to_save_follow_their_adapter(device):
 def test_dora_is_reported_and_refused_as_by_peft(twins):
     for model in twins:
         tiny.add_adapter(model, "dora", use_dora=True, target_modules=["q_proj"])
-    assert set(accelerate(twins[0]).left.values()) == {"it uses DoRA"}
+    assert set(tiny.left(accelerate(twins[0])).values()) == {"it uses DoRA"}
     with pytest.raises(ValueError, match="DoRA"):
         logits(twins[0], adapter_names=["dora"] * 5)
     assert compare(*twins) == 8 * LAYERS

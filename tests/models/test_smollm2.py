@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llm_kernels.integrations import accelerate
 
-from .tiny import OurCalls, add_adapter, assert_as_close
+from .tiny import OurCalls, add_adapter, assert_as_close, left
 
 pytestmark = [pytest.mark.model, pytest.mark.large]
 
@@ -34,7 +34,7 @@ def test_fp32_tokens_are_equal_and_bf16_logits_as_close(device):
     want, exact = tokens(), logits()
     assert len(want[:3].unique(dim=0)) == 3, "the adapters must change the text"
     acceleration = accelerate(model)
-    assert acceleration.left == {}
+    assert left(acceleration) == {}
     assert torch.equal(tokens(), want)
 
     for weight in model.parameters():  # as loading in bf16 does, this spares rotary's frequencies

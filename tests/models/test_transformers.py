@@ -10,7 +10,7 @@ import torch
 
 from llm_kernels.integrations import accelerate
 
-from .tiny import LAYERS, OurCalls, assert_same, base_model, logits, prompts
+from .tiny import LAYERS, OurCalls, assert_same, attention_calls, base_model, left, logits, prompts
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
 
@@ -34,10 +34,11 @@ def test_a_family_gives_the_same_results(device, family, options, gate):
         return model.generate(**prompts(device), **steps).logits
 
     want = logits(model), results()
-    assert accelerate(model).left == {}
+    assert left(accelerate(model)) == {}
     with OurCalls() as calls:
         assert_same(logits(model), want[0])
     norms = (4 if family == "Qwen3" else 2) * LAYERS + 1
+    assert calls.pop("paged_attention", 0) == attention_calls(device)
     assert calls == {"rms_norm": norms, "rotary_embedding": LAYERS, f"{gate}_and_mul": LAYERS}
     assert_same(results(), want[1])
 
@@ -48,7 +49,8 @@ def test_only_that_model_changes_and_only_until_undo(device):
     accelerate(model)
     report = accelerate(model)
     assert report.replaced["model.layers.1.mlp"] == "activation"
-    assert str(report) == "Replaced: 2 x rotary, 2 x activation, 5 x norm, 1 x rotary table"
+    counts = "2 x rotary, 2 x activation, 5 x norm, 1 x rotary table"
+    assert str(report).startswith(f"Replaced: {counts}")
     with OurCalls() as calls:
         assert torch.equal(logits(other), want)
         report.undo()
@@ -62,7 +64,7 @@ def test_the_report_says_what_is_left_and_why(device):
     theirs = model.model.norm.forward = lambda x: x
     want = logits(model)
     report = accelerate(model)
-    assert report.left == {
+    assert left(report) == {
         "model.layers.0.mlp": "there is no op for ReLU",
         "model.layers.1.mlp": "there is no op for ReLU",
         "model.norm": "something else has replaced its forward",

@@ -7,6 +7,8 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from llm_kernels.integrations._serving import kernel_obstacle
+
 LAYERS = 2
 SIZES = {
     "num_hidden_layers": LAYERS,
@@ -85,6 +87,16 @@ def assert_same(got, want):
 def assert_as_close(got, stock, exact):
     """Rounding is noise, so two equally good results differ a little in their error."""
     assert (got - exact).norm() <= 1.1 * (stock - exact).norm()
+
+
+def attention_calls(device):
+    """In a padded prefill in fp32, for which only the CPU's kernel is faster than SDPA."""
+    return LAYERS * (device.type == "cpu" and not kernel_obstacle("paged_attention", device))
+
+
+def left(report):
+    """Without attention itself, which depends on the device."""
+    return {name: why for name, why in report.left.items() if "[attention]" not in name}
 
 
 class OurCalls(TorchDispatchMode):

@@ -7,18 +7,15 @@ import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from types import CellType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, is_autocast_enabled, is_grad_enabled, nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from kernels_common._checks import FLOATS
-
 from .. import gelu_and_mul, rms_norm, rotary_embedding, silu_and_mul
-from . import _experts
-from ._hooks import has_global_hooks, is_hooked, shows_keywords
-from ._patches import Method
+from . import _experts, _paged
+from ._hooks import is_hooked, shows_keywords
 from ._projections import (
     DOWN,
     FUSED_GATE_UP,
@@ -30,14 +27,11 @@ from ._projections import (
     project,
     project_one,
 )
-
-FAMILIES = (
-    *("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3", "Gemma3", "Phi3", "SmolLM3"),
-    *("Mixtral", "Qwen3Moe", "DeepseekV3", "GptOss"),
-)
+from ._serving import is_inference
 
 _ROTARY = "apply_rotary_pos_emb"
 _INTERLEAVED_ROTARY = "apply_rotary_pos_emb_interleave"
+_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _TABLE = "_llm_kernels_table"
 _LATENT = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 _PROJECTIONS = frozenset(QKV + FUSED_QKV + _LATENT + OUTPUT + GATE_UP + FUSED_GATE_UP + DOWN)
@@ -50,16 +44,8 @@ _GATES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _is_inference(x: Tensor) -> bool:
-    """Our ops have no gradients or autocast rules, a compiler does its own fusing, and a global
-    hook must see every module."""
-    if is_compiling() or is_grad_enabled() or has_global_hooks():
-        return False
-    return x.dtype in FLOATS and not is_autocast_enabled(x.device.type)
-
-
 def _normalise(module: Any, x: Tensor, eps: float, weight_offset: float) -> Any:
-    if _is_inference(x):
+    if is_inference(x):
         weight = module._parameters.get("weight")
         if type(weight) is nn.Parameter and weight.dtype == x.dtype:
             return rms_norm(x.contiguous(), weight, eps, weight_offset=weight_offset)
@@ -72,7 +58,7 @@ def _norm(module: Any, hidden_states: Tensor) -> Any:
 
 def _gemma_norm(module: Any, x: Tensor) -> Any:
     """Attention gives it transposed heads. The result keeps their order in memory."""
-    if x.dim() == 4 and x.stride(1) < x.stride(2) and _is_inference(x):
+    if x.dim() == 4 and x.stride(1) < x.stride(2) and is_inference(x):
         return _normalise(module, x.transpose(1, 2), module.eps, 1.0).transpose(1, 2)
     return _normalise(module, x, module.eps, 1.0)
 
@@ -110,7 +96,7 @@ def _gate_for(activation: nn.Module) -> Callable[[Tensor], Tensor] | None:
 
 
 def _mlp(module: Any, x: Tensor) -> Any:
-    if not _is_inference(x):
+    if not is_inference(x):
         return type(module).forward(module, x)
     activation = module._modules["act_fn"]
     gated = _gate_for(activation)
@@ -131,7 +117,7 @@ def _mlp(module: Any, x: Tensor) -> Any:
 
 def _fused_mlp(module: Any, hidden_states: Tensor) -> Any:
     """One layer gives both gate and up."""
-    gated = _gate_for(module._modules["activation_fn"]) if _is_inference(hidden_states) else None
+    gated = _gate_for(module._modules["activation_fn"]) if is_inference(hidden_states) else None
     if not gated:
         return type(module).forward(module, hidden_states)
     fused = project_one(module, FUSED_GATE_UP, hidden_states)
@@ -140,12 +126,12 @@ def _fused_mlp(module: Any, hidden_states: Tensor) -> Any:
 
 def _routed(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     arguments = hidden_states, top_k_index, top_k_weights
-    out = _experts.run(module, *arguments) if _is_inference(hidden_states) else None
+    out = _experts.run(module, *arguments) if is_inference(hidden_states) else None
     return type(module).forward(module, *arguments) if out is None else out
 
 
-def _shows_angles(model: Any) -> bool:
-    """Whether a hook may see the cosines and sines on their way through a model's layers."""
+def _shows_inputs(model: Any) -> bool:
+    """Whether a hook may see the masks and the angles on their way through a model's layers."""
     layers = model._modules.get("layers") if model is not None else None
     if layers is None:
         return True
@@ -158,13 +144,26 @@ def _shows_angles(model: Any) -> bool:
     return False
 
 
+def _decoder(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lets the attentions of one call share their reading of a mask, unless it could go stale."""
+    if is_compiling():
+        return type(module).forward(module, *args, **kwargs)
+    mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
+    own_masks = mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)
+    token = _paged.STEP.set(None if _shows_inputs(module) else _paged.Step(own_masks))
+    try:
+        return type(module).forward(module, *args, **kwargs)
+    finally:
+        _paged.STEP.reset(token)
+
+
 def _angles(module: Any, x: Tensor, *args: Any, _model: Any = None, **kwargs: Any) -> Any:
     """Adds our cache to the cosines, once for all layers, unless a hook could make it stale.
 
     The cache has a row for each token, so that every rope scaling carries over.
     """
     cos, sin = type(module).forward(module, x, *args, **kwargs)
-    if _is_inference(x) and not (is_hooked(module) or _shows_angles(_model)):
+    if is_inference(x) and not (is_hooked(module) or _shows_inputs(_model)):
         sequences, length, width = cos.shape
         # All but gpt-oss give each angle twice.
         pairs = width if type(module).__name__ == "GptOssRotaryEmbedding" else width // 2
@@ -203,14 +202,16 @@ def _rotate(
 
 
 @cache
-def _with_our_rotary(function: Any, in_place: bool) -> Callable[..., Any]:
-    """A copy of an attention's `forward`, and of its decorators, that sees `_rotate` as rotary."""
+def _with_our_ops(function: Any, in_place: bool) -> Callable[..., Any]:
+    """A copy of an attention's `forward`, and of its decorators, with our ops in its globals."""
     names, cells = function.__globals__, function.__closure__
     if inner := getattr(function, "__wrapped__", None):
-        ours = CellType(_with_our_rotary(inner, in_place))
+        ours = CellType(_with_our_ops(inner, in_place))
         cells = tuple(ours if cell.cell_contents is inner else cell for cell in cells)
     else:
         names = {**names, _ROTARY: partial(_rotate, names[_ROTARY], in_place, False)}
+        if _INTERFACE in names:
+            names[_INTERFACE] = _paged.Interface(names[_INTERFACE])
         if _INTERLEAVED_ROTARY in names:
             names[_INTERLEAVED_ROTARY] = partial(_rotate, names[_INTERLEAVED_ROTARY], False, True)
     copy = FunctionType(function.__code__, names, None, function.__defaults__, cells)
@@ -225,7 +226,7 @@ def _attend(module: Any, inputs: Group, hidden_states: Tensor, args: Any, kwargs
     must be called are left to that code, which keeps their hooks in order.
     """
     kind = type(module)
-    if not _is_inference(hidden_states):
+    if not is_inference(hidden_states):
         return kind.forward(module, hidden_states, *args, **kwargs)
     hooked = _hooked_inside(module) or _is_rotary_hooked(module)
     twin = object.__new__(kind)
@@ -236,7 +237,7 @@ def _attend(module: Any, inputs: Group, hidden_states: Tensor, args: Any, kwargs
     elif fused:
         query, key, value = _apart(*fused) if hooked else fused[0].split_with_sizes(fused[1], -1)
         twin.__dict__.update(q_proj=lambda _: query, k_proj=lambda _: key, v_proj=lambda _: value)
-    forward = kind.forward if hooked else _with_our_rotary(kind.forward, fused is not None)
+    forward = kind.forward if hooked else _with_our_ops(kind.forward, fused is not None)
     return forward(twin, hidden_states, *args, **kwargs)
 
 
@@ -250,76 +251,3 @@ def _fused_attention(module: Any, hidden_states: Tensor, *args: Any, **kwargs: A
 
 def _latent_attention(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _attend(module, (), hidden_states, args, kwargs)
-
-
-class Replacement(NamedTuple):
-    forward: Callable[..., Any]
-    what: str
-    groups: tuple[Group, ...] = ()
-
-
-# By how the name of the class ends.
-REPLACEMENTS = {
-    "RMSNorm": Replacement(_norm, "norm"),
-    "RotaryEmbedding": Replacement(_angles, "rotary table"),
-    "Attention": Replacement(_attention, "rotary", (QKV, OUTPUT)),
-    "MLP": Replacement(_mlp, "activation", (GATE_UP, DOWN)),
-    "Experts": Replacement(_routed, "experts"),
-}
-# By the whole name, for the classes that differ from Llama's.
-_VARIANTS = {
-    "Gemma3RMSNorm": Replacement(_gemma_norm, "norm"),
-    "Phi3Attention": Replacement(_fused_attention, "rotary", (FUSED_QKV, OUTPUT)),
-    "Phi3MLP": Replacement(_fused_mlp, "activation", (FUSED_GATE_UP, DOWN)),
-    "DeepseekV3Attention": Replacement(_latent_attention, "rotary", (OUTPUT,)),
-}
-_BY_FORWARD = {each.forward: each for each in (*REPLACEMENTS.values(), *_VARIANTS.values())}
-
-
-def replacement_of(module: nn.Module) -> Replacement | None:
-    """The replacement that the module has now."""
-    forward = module.__dict__.get("forward")
-    return _BY_FORWARD.get(forward.func) if isinstance(forward, partial) else None
-
-
-def forward_for(module: nn.Module, replacement: Replacement, parent: nn.Module | None) -> Method:
-    if replacement.forward is _angles:
-        return Method(_angles, module, _model=parent)
-    return Method(replacement.forward, module)
-
-
-def obstacle_of(module: Any) -> str | None:
-    """Why a replaced module cannot use our op at present."""
-    if has_global_hooks():
-        return "there is a global module hook"
-    if module.forward.func is _angles:
-        shown = is_hooked(module) or _shows_angles(module.forward.keywords.get("_model"))
-        return "hooks may see its output, so every attention keeps its rotary" if shown else None
-    if module.forward.func is _routed:
-        return _experts.obstacle(module)
-    if not getattr(module, "use_rope", True):
-        return "this layer has no rotary"
-    name = _hooked_inside(module)
-    return name and f"{name} is hooked or wrapped"
-
-
-def choose(module: Any) -> Replacement | str | None:
-    """The module's replacement, or why it can have none, or None if it is of no concern."""
-    kind = type(module)
-    ending = next(filter(kind.__name__.endswith, REPLACEMENTS), None)
-    if ending is None or kind.__name__ == "GptOssMLP":  # which only holds a router and experts
-        return None
-    family = kind.__name__.removesuffix(ending)
-    if family not in FAMILIES or not kind.__module__.startswith("transformers.models."):
-        return f"{kind.__name__} is not one of transformers' {', '.join(FAMILIES)} classes"
-    if "forward" in module.__dict__:
-        return "something else has replaced its forward"
-    if ending == "MLP":
-        activation = type(module.activation_fn if family == "Phi3" else module.act_fn).__name__
-        if activation not in _GATES:
-            return f"there is no op for {activation}"
-    if ending == "Experts" and (obstacle := _experts.layout_obstacle(module)):
-        return obstacle
-    if ending == "Attention" and _ROTARY not in inspect.unwrap(kind.forward).__code__.co_names:
-        return f"its forward does not call {_ROTARY}"
-    return _VARIANTS.get(kind.__name__, REPLACEMENTS[ending])

@@ -21,9 +21,9 @@ from .._graphs import is_capturing
 from .._ops import add_lora
 from ._banks import Bank, Banks, Pair, move, pairs_of
 from ._hooks import has_global_hooks, is_hooked, next_hook_id
-from ._modules import replacement_of
 from ._patches import Patch, patch
 from ._projections import PLAN, Group, Plan, Served, is_plain
+from ._replacements import replacement_of
 
 _CONTEXT = "_enable_peft_forward_hooks"
 _BASE = "__base__"
