@@ -3,6 +3,7 @@
 
 #include <cuda_fp16.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "runtime.h"
@@ -14,6 +15,7 @@ namespace llm_kernels::device {
 constexpr int kWarp = 32;
 using LaneMask = uint32_t;
 constexpr LaneMask kAllLanes = ~0u;
+constexpr size_t kSharedBytes = 99 * 1024;  // that a block may have on every GPU
 
 DEVICE int thread() { return threadIdx.x; }
 DEVICE int threads() { return blockDim.x; }
@@ -22,6 +24,11 @@ DEVICE int blocks() { return gridDim.x; }
 DEVICE void barrier() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void add_shared(int32_t& counter, int32_t amount) { atomicAdd(&counter, amount); }
+
+template <class Word>
+DEVICE Word fetch_add_shared(Word& counter, Word amount) {
+  return atomicAdd(&counter, amount);
+}
 
 // One 16-byte store to global memory. Left to itself, the compiler sometimes makes it four.
 DEVICE void store16(void* to, const uint32_t (&words)[4]) {
@@ -64,6 +71,26 @@ DEVICE float exp(float value) { return expf(value); }
 DEVICE float tanh(float value) { return tanhf(value); }
 
 DEVICE float rsqrt(float value) { return rsqrtf(value); }
+DEVICE float log(float value) { return logf(value); }
+DEVICE float log1p(float value) { return log1pf(value); }
+DEVICE float saturate(float value) { return __saturatef(value); }
+DEVICE float unfused_product(float a, float b) { return __fmul_rn(a, b); }
+DEVICE float unfused_difference(float a, float b) { return __fsub_rn(a, b); }
+DEVICE uint64_t round_to_u64(float value) { return __float2ull_rn(value); }
+DEVICE int leading_zeros(uint32_t value) { return __clz(value); }
+DEVICE int leading_zeros(uint64_t value) { return __clzll(value); }
+
+// One instruction, of which the compiler would make several.
+DEVICE void multiply_wide(uint32_t a, uint32_t b, uint32_t& low, uint32_t& high) {
+  asm("{ .reg .b64 product; mul.wide.u32 product, %2, %3; mov.b64 {%0, %1}, product; }"
+      : "=r"(low), "=r"(high)
+      : "r"(a), "r"(b));
+}
+
+DEVICE float fast_log2(float value) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 
 DEVICE float fast_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
@@ -163,6 +190,16 @@ void launch(const Kernel& kernel, const Shape& shape, Context& context) {
 template <class Kernel>
 void launch(const Kernel& kernel, int64_t blocks, int threads, Context& context) {
   launch(kernel, Shape{blocks, threads, sizeof(typename Kernel::Shared)}, context);
+}
+
+// For blocks that use only the first `shared_bytes` of their Shared, and are best kept apart.
+// Blocks that start early would crowd onto the first SMs with room. So if each can have an SM, it
+// asks for too much memory to share one.
+template <class Kernel>
+void launch_apart(const Kernel& kernel, int64_t blocks, size_t shared_bytes, Context& context) {
+  const Traits& gpu = traits(context);
+  if (blocks <= gpu.cores) shared_bytes = std::max(shared_bytes, gpu.shared_bytes / 2 + 1);
+  launch(kernel, Shape{blocks, Kernel::kThreads, shared_bytes}, context);
 }
 
 }  // namespace llm_kernels::device

@@ -23,6 +23,7 @@ constexpr Target kTarget{"gfx942"};  // lets the host pass parse kernels; host c
 
 constexpr int kWarp = kTarget.warp();
 using LaneMask = std::conditional_t<kWarp == 64, uint64_t, uint32_t>;
+constexpr size_t kSharedBytes = 64 * 1024;
 
 template <class T, int N>
 using Vector = T __attribute__((ext_vector_type(N), may_alias));
@@ -39,6 +40,11 @@ DEVICE void sync_warp() {
 }
 DEVICE void add_shared(int32_t& counter, int32_t amount) {
   __hip_atomic_fetch_add(&counter, amount, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+
+template <class Word>
+DEVICE Word fetch_add_shared(Word& counter, Word amount) {
+  return __hip_atomic_fetch_add(&counter, amount, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
 DEVICE void store16(void* to, const uint32_t (&words)[4]) {
@@ -85,6 +91,28 @@ DEVICE float tanh(float value) { return tanhf(value); }
 DEVICE float rsqrt(float value) { return rsqrtf(value); }
 DEVICE float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
 DEVICE float fast_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
+DEVICE float fast_log2(float value) { return __builtin_amdgcn_logf(value); }
+DEVICE float log(float value) { return logf(value); }
+DEVICE float log1p(float value) { return log1pf(value); }
+DEVICE float saturate(float value) { return fmin(fmax(value, 0), 1); }
+DEVICE uint64_t round_to_u64(float value) { return uint64_t(__builtin_rintf(value)); }
+DEVICE int leading_zeros(uint32_t value) { return value ? __builtin_clz(value) : 32; }
+DEVICE int leading_zeros(uint64_t value) { return value ? __builtin_clzll(value) : 64; }
+
+DEVICE void multiply_wide(uint32_t a, uint32_t b, uint32_t& low, uint32_t& high) {
+  const uint64_t product = uint64_t{a} * b;
+  low = uint32_t(product), high = uint32_t(product >> 32);
+}
+
+DEVICE float unfused_product(float a, float b) {
+#pragma clang fp contract(off)
+  return a * b;
+}
+
+DEVICE float unfused_difference(float a, float b) {
+#pragma clang fp contract(off)
+  return a - b;
+}
 
 DEVICE float widen_f16(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
@@ -150,6 +178,12 @@ __global__ __launch_bounds__(Kernel::kThreads) void entry(const Kernel kernel) {
 template <class Kernel>
 void launch(const Kernel& kernel, int64_t blocks, int threads, Context& context) {
   start(reinterpret_cast<const void*>(&entry<Kernel>), &kernel, blocks, threads, context);
+}
+
+// No block starts early here, so none needs to be kept apart.
+template <class Kernel>
+void launch_apart(const Kernel& kernel, int64_t blocks, size_t, Context& context) {
+  launch(kernel, blocks, Kernel::kThreads, context);
 }
 
 }  // namespace llm_kernels::device

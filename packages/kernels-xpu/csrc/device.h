@@ -29,11 +29,14 @@ DEVICE int blocks() { return item().get_group_range(0); }
 DEVICE void barrier() { sycl::group_barrier(item().get_group()); }
 DEVICE void sync_warp() { sycl::group_barrier(lanes()); }
 
-DEVICE void add_shared(int32_t& counter, int32_t amount) {
-  sycl::atomic_ref<int32_t, sycl::memory_order::relaxed, sycl::memory_scope::work_group,
-                   sycl::access::address_space::local_space>(counter)
+template <class Word>
+DEVICE Word fetch_add_shared(Word& counter, Word amount) {
+  return sycl::atomic_ref<Word, sycl::memory_order::relaxed, sycl::memory_scope::work_group,
+                          sycl::access::address_space::local_space>(counter)
       .fetch_add(amount);
 }
+
+DEVICE void add_shared(int32_t& counter, int32_t amount) { fetch_add_shared(counter, amount); }
 
 DEVICE void store16(void* to, const uint32_t (&words)[4]) {
   using Words = uint32_t __attribute__((vector_size(16), may_alias));
@@ -94,9 +97,31 @@ DEVICE float fabs(float value) { return sycl::fabs(value); }
 DEVICE float exp(float value) { return sycl::exp(value); }
 DEVICE float tanh(float value) { return sycl::tanh(value); }
 DEVICE float rsqrt(float value) { return sycl::rsqrt(value); }
+DEVICE float log(float value) { return sycl::log(value); }
+DEVICE float log1p(float value) { return sycl::log1p(value); }
+DEVICE float saturate(float value) { return fmin(fmax(value, 0), 1); }
+DEVICE uint64_t round_to_u64(float value) { return uint64_t(sycl::rint(value)); }
+DEVICE int leading_zeros(uint32_t value) { return sycl::clz(value); }
+DEVICE int leading_zeros(uint64_t value) { return sycl::clz(value); }
+
+DEVICE void multiply_wide(uint32_t a, uint32_t b, uint32_t& low, uint32_t& high) {
+  const uint64_t product = uint64_t{a} * b;
+  low = uint32_t(product), high = uint32_t(product >> 32);
+}
+
+DEVICE float unfused_product(float a, float b) {
+#pragma clang fp contract(off)
+  return a * b;
+}
+
+DEVICE float unfused_difference(float a, float b) {
+#pragma clang fp contract(off)
+  return a - b;
+}
 
 // SYCL bounds no error of its native functions, so these are the exact ones.
 DEVICE float fast_exp2(float value) { return sycl::exp2(value); }
+DEVICE float fast_log2(float value) { return sycl::log2(value); }
 DEVICE float fast_reciprocal(float value) { return 1 / value; }
 
 DEVICE float widen_f16(uint16_t bits) { return sycl::bit_cast<sycl::half>(bits); }
@@ -144,6 +169,12 @@ void launch(const Kernel& kernel, int64_t blocks, int threads, Context& context)
     throw std::runtime_error(std::string("llm-kernels: SYCL could not launch a kernel: ") +
                              error.what());
   }
+}
+
+// No block starts early here, so none needs to be kept apart.
+template <class Kernel>
+void launch_apart(const Kernel& kernel, int64_t blocks, size_t, Context& context) {
+  launch(kernel, blocks, Kernel::kThreads, context);
 }
 
 }  // namespace llm_kernels::device
