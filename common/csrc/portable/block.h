@@ -12,6 +12,9 @@
 #include "launch/types.h"
 #include "portable/integers.h"
 
+// Follows the parameters of a large lambda. Left as a call, it would keep its captures in memory.
+#define INLINED __attribute__((always_inline))
+
 namespace llm_kernels {
 
 constexpr int kAnyWarp = 64;  // a multiple of every device's warp width

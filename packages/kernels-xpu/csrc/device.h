@@ -148,7 +148,7 @@ struct Entry {
   Kernel kernel;
   sycl::local_accessor<typename Kernel::Shared> shared;
 
-  [[sycl::reqd_sub_group_size(kWarp)]] void operator()(sycl::nd_item<1>) const {
+  [[sycl::reqd_sub_group_size(kWarp)]] DEVICE void operator()(sycl::nd_item<1>) const {
     kernel(shared[0]);
   }
 };

@@ -1,8 +1,8 @@
 // Two launches. The first streams the logits through all SMs and summarizes each chunk of 64. In
 // the second a block takes a row, finds from its summaries the few chunks that can matter, and
 // reads only those again.
-#include "sample_draw.h"
-#include "sample_summarize.h"
+#include "portable/sampling/draw.h"
+#include "portable/sampling/summarize.h"
 
 namespace llm_kernels {
 namespace sampling {
@@ -42,7 +42,7 @@ struct Draw : Kernel {
       drawn.mass = chunks.mass(reported, summaries.logprob_sums + row * summaries.chunks);
     }
     write(row, drawn.token.id,
-          reported.log_weight(drawn.token.logit) - logf(float(drawn.mass) / kMassScale));
+          reported.log_weight(drawn.token.logit) - device::log(float(drawn.mass) / kMassScale));
   }
 
   DEVICE void write(int64_t row, int32_t id, float logprob) const {
@@ -77,11 +77,7 @@ void summarize(const SampleArgs& args, const Summaries& summaries, bool whole_oc
                  args.rows * stretches, Chosen::kThreads, context);
 }
 
-}  // namespace
-}  // namespace sampling
-
-void launch(const SampleArgs& args, Context& context) {
-  using namespace sampling;
+void sample(const SampleArgs& args, Context& context) {
   const int32_t chunks = int32_t(round_up(ceil_div(args.vocabulary, kChunk), 2));
   const size_t each = sizeof(Summary) + (args.logprobs.data ? sizeof(float) : 0);
   auto* scratch = static_cast<Summary*>(context.scratch(args.rows * chunks * each));
@@ -95,13 +91,15 @@ void launch(const SampleArgs& args, Context& context) {
                                                : summarize<Float::f32>;
   first(args, summaries, whole_octets, context);
 
-  size_t shared_bytes = sizeof(Draw::Shared) - (kMaxChunks - chunks) * sizeof(uint16_t);
-  // Blocks that start early would crowd onto the first SMs with room. If each can have an SM, it
-  // asks for too much memory to share one: on an H200, top-p on 32 rows takes 13.5 us and not 15.6.
-  const device::Traits& gpu = device::traits(context);
-  if (args.rows <= gpu.cores) shared_bytes = max(shared_bytes, gpu.shared_bytes / 2 + 1);
-  device::launch(Draw{{}, args, summaries, whole_octets}, {args.rows, Draw::kThreads, shared_bytes},
-                 context);
+  // On an H200, top-p on 32 rows takes 13.5 us if each block has an SM, and otherwise 15.6.
+  static_assert(sizeof(Draw::Shared) <= device::kSharedBytes);
+  const size_t shared_bytes = sizeof(Draw::Shared) - (kMaxChunks - chunks) * sizeof(uint16_t);
+  device::launch_apart(Draw{{}, args, summaries, whole_octets}, args.rows, shared_bytes, context);
 }
+
+}  // namespace
+}  // namespace sampling
+
+void launch(const SampleArgs& args, Context& context) { sampling::sample(args, context); }
 
 }  // namespace llm_kernels

@@ -2,7 +2,7 @@
 // those of its tokens whose logit is `least` or more, and none below the row's floor.
 #pragma once
 
-#include "sample_candidates.h"
+#include "portable/sampling/candidates.h"
 
 namespace llm_kernels::sampling {
 
@@ -51,7 +51,7 @@ DEVICE Cut select(Team& team, const Row& row, const Source& source, Amount wante
   uint64_t high = keys.of({row.softmax.max, 0}), span = high - keys.of({row.floor, kLastId});
 #pragma unroll 1
   for (;;) {
-    const int shift = max(64 - __clzll(span) - kRadixBits, 0);
+    const int shift = max(64 - device::leading_zeros(span) - kRadixBits, 0);
     // A thread adds a run in one bin at once, or ties would all queue for one address.
     int bin = 0;
     Amount run = 0;

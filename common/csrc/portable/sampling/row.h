@@ -74,7 +74,9 @@ struct Softmax {
   DEVICE float below_max(float logit) const { return device::fmin(logit - max, 0); }
 
   // Never fused with a sum, so that it has the same bits wherever it is used.
-  DEVICE float log_weight(float logit) const { return __fmul_rn(below_max(logit), scale); }
+  DEVICE float log_weight(float logit) const {
+    return device::unfused_product(below_max(logit), scale);
+  }
 
   DEVICE float weight(float logit) const {
     return device::fast_exp2(below_max(logit) * (scale * kLog2E));
@@ -85,7 +87,7 @@ struct Softmax {
 using Mass = uint64_t;
 constexpr float kMassScale = 0x1p40f;
 
-DEVICE Mass mass_of(float weight) { return __float2ull_rn(weight * kMassScale); }
+DEVICE Mass mass_of(float weight) { return device::round_to_u64(weight * kMassScale); }
 
 // The logits of eight tokens as they lie in memory, so that a thread need not wait for their load.
 struct Octet {
@@ -154,7 +156,7 @@ struct Logits {
   DEVICE Pack<T, kTokens> load_or_nan(int32_t first) const {
     Pack<T, kTokens> pack;
 #pragma unroll
-    for (auto& word : pack.words) word = typename Pack<T, kTokens>::Word(~0u);
+    for (int i = 0; i < pack.kWords; ++i) pack.words[i] = typename Pack<T, kTokens>::Word(~0u);
     if (first < vocabulary) pack = pack.load(as<T>() + first);
     return pack;
   }

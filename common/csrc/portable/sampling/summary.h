@@ -1,7 +1,7 @@
 // What the first kernel of `sample` leaves for the second: eight bytes for each chunk of a row.
 #pragma once
 
-#include "sample_row.h"
+#include "portable/sampling/row.h"
 
 namespace llm_kernels::sampling {
 

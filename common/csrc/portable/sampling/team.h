@@ -55,7 +55,12 @@ class Team {
   DEVICE T max(T value) {
     auto& values = exchange<T>();
     values.share(lanes_max<device::kWarp>(value));
-    return lanes_max<device::kWarp>(values.values[lane() % kTeamWarps]);
+    T largest = values.values[lane() % kTeamWarps];
+#pragma unroll
+    for (int first = device::kWarp; first < kTeamWarps; first += device::kWarp) {
+      largest = llm_kernels::max(largest, values.values[first + lane()]);
+    }
+    return lanes_max<device::kWarp>(largest);
   }
 
   DEVICE float max(float value) { return from_order(max(order_of(value))); }
@@ -66,12 +71,15 @@ class Team {
   }
 
   // For a histogram whose total fits 32 bits.
-  DEVICE void add(int bin, uint32_t amount) { atomicAdd(&shared_.low_words[bin], amount); }
+  DEVICE void add(int bin, uint32_t amount) {
+    device::fetch_add_shared(shared_.low_words[bin], amount);
+  }
 
   DEVICE void add(int bin, uint64_t amount) {
-    const uint32_t low = uint32_t(amount), earlier = atomicAdd(&shared_.low_words[bin], low);
+    const uint32_t low = uint32_t(amount),
+                   earlier = device::fetch_add_shared(shared_.low_words[bin], low);
     const uint32_t high = uint32_t(amount >> 32) + (earlier + low < low);
-    if (high) atomicAdd(&shared_.high_words[bin], high);
+    if (high) device::fetch_add_shared(shared_.high_words[bin], high);
   }
 
   // The first bin at which the running sum reaches `wanted`; none for 0. Empties the bins.

@@ -1,8 +1,7 @@
 // The Gumbel noise of `sample`, and a cheap bound on it.
 #pragma once
 
-#include "ptx/arithmetic.h"
-#include "sample_row.h"
+#include "portable/sampling/row.h"
 
 namespace llm_kernels::sampling {
 
@@ -33,8 +32,8 @@ class Philox {
 #pragma unroll
     for (uint32_t round = 0; round < 10; ++round) {
       uint32_t a_low, a_high, c_low, c_high;
-      multiply_wide(a, 0xD2511F53u, a_low, a_high);
-      multiply_wide(c, 0xCD9E8D57u, c_low, c_high);
+      device::multiply_wide(a, 0xD2511F53u, a_low, a_high);
+      device::multiply_wide(c, 0xCD9E8D57u, c_low, c_high);
       a = c_high ^ b ^ (uint32_t(seed_) + round * 0x9E3779B9u), b = c_low;
       c = a_high ^ d ^ (uint32_t(seed_ >> 32) + round * 0xBB67AE85u), d = a_low;
     }
@@ -46,13 +45,14 @@ class Philox {
 
 DEVICE float score_of(float log_weight, uint32_t word) {
   const float u = device::fmin((float(word >> 1) + 0.5f) * 0x1p-31f, 1 - 0x1p-24f);
-  return __fsub_rn(log_weight, logf(-log1pf(-u))) + 0.0f;  // -0 becomes 0
+  return device::unfused_difference(log_weight, device::log(-device::log1p(-u))) +
+         0.0f;  // -0 becomes 0
 }
 
 // At least score_of(below_max * scale, word), since the noise is below -log(u).
 DEVICE float score_bound(float below_max, float scale, uint32_t word) {
   constexpr float kRounding = 1e-3f;
-  const float noise = device::fma(fast_log2(float(word | 1)), -kLn2, 32 * kLn2 + kRounding);
+  const float noise = device::fma(device::fast_log2(float(word | 1)), -kLn2, 32 * kLn2 + kRounding);
   return device::fma(below_max, scale, noise);
 }
 

@@ -3,7 +3,7 @@
 
 #include <cfloat>
 
-#include "sample_select.h"
+#include "portable/sampling/select.h"
 
 namespace llm_kernels::sampling {
 
@@ -29,7 +29,7 @@ class RowDraw {
     }
     if (method == Method::unfiltered) return {draw_unfiltered(), 0};
 
-    if (settings_.min_p > 0) row_.min_log_weight = logf(device::fmin(settings_.min_p, 1));
+    if (settings_.min_p > 0) row_.min_log_weight = device::log(device::fmin(settings_.min_p, 1));
     // Top-p after top-k weighs the tokens that min-p drops, too.
     const float least = method == Method::top_k && has_top_p() ? -kInfinity : row_.min_log_weight;
     constexpr float kRounding = 0.01f;

@@ -2,8 +2,8 @@
 // again. Both give the same results, since ranks are distinct and masses are integers.
 #pragma once
 
-#include "sample_chunks.h"
-#include "sample_noise.h"
+#include "portable/sampling/chunks.h"
+#include "portable/sampling/noise.h"
 
 namespace llm_kernels::sampling {
 
@@ -98,7 +98,7 @@ struct ListedChunks {
   DEVICE Token draw(Team& team, Cut cut, float bar) const {
     const float least = device::fmax(cut.logit, row.floor);
     Leader leader;
-    for_octets([&](int32_t first, const float (&logits)[Octet::kTokens]) {
+    for_octets([&](int32_t first, const float (&logits)[Octet::kTokens]) INLINED {
       uint32_t words[Octet::kTokens], passed = 0;
       row.philox.octet(first, words);
 #pragma unroll
@@ -146,7 +146,7 @@ struct ListedChunks {
 // and so on.
 struct Shortlist {
   // For one row of 151,936 on an H200, top-p takes 8 us with 500 entries and 80 with no shortlist.
-  static constexpr int kCapacity = 4096;
+  static constexpr int kCapacity = device::kSharedBytes > 64 * 1024 ? 4096 : 2048;
   static_assert(kCapacity <= 1 << Leader::kTagBits);
   // So few can be ranked by comparing all pairs.
   static constexpr int kRankLanes = 4, kMaxRanked = kTeamThreads / kRankLanes;
@@ -175,8 +175,8 @@ struct Shortlist {
     count = list.single_count + list.count;  // each chunk has a candidate
     if (overflowed()) return;
     const ListedChunks others{row, list.indices, list.count};
-    row.logits.with_fixed_type(
-        [&](const Logits& logits) { list_ids(others, logits, list.single_count); });
+    row.logits.with_fixed_type([&](const Logits& logits)
+                                   INLINED { list_ids(others, logits, list.single_count); });
     device::barrier();
     count = list.single_count + shared.found;
     if (overflowed()) return;
@@ -242,7 +242,8 @@ struct Shortlist {
           if (values[i] >= row.floor) passed |= 1u << (n * Octet::kTokens + i);
         }
       }
-      int32_t place = first_place + atomicAdd(&shared.found, device::count_lanes(passed));
+      int32_t place =
+          first_place + device::fetch_add_shared(shared.found, device::count_lanes(passed));
 #pragma unroll 1
       for (; passed && place < kCapacity; passed &= passed - 1) {
         const uint32_t bit = device::first_lane(passed);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "portable/collective.h"
-#include "sample_noise.h"
-#include "sample_summary.h"
+#include "portable/sampling/noise.h"
+#include "portable/sampling/summary.h"
 
 namespace llm_kernels::sampling {
 
@@ -72,9 +72,9 @@ struct Summarize : Kernel {
   template <class Visit>
   static DEVICE void for_each(Values& values, Visit visit) {
 #pragma unroll
-    for (auto& octet : values) {
+    for (int n = 0; n < kOctets; ++n) {
 #pragma unroll
-      for (float& value : octet) visit(value);
+      for (int i = 0; i < Octet::kTokens; ++i) visit(values[n][i]);
     }
   }
 
@@ -114,7 +114,7 @@ struct Summarize : Kernel {
   static DEVICE float sum_weights(Values& below_max, float scale) {
     float sum = 0;
     for_each(below_max, [&](float value) {
-      sum += __saturatef(device::fast_exp2(value * (scale * kLog2E)));  // 0 for NaN
+      sum += device::saturate(device::fast_exp2(value * (scale * kLog2E)));  // 0 for NaN
     });
     return lanes_sum<kLanes>(sum);
   }

@@ -1,9 +1,8 @@
 // What the summaries of a row's chunks tell: its max, its mass, and which chunks can matter.
 #pragma once
 
-#include "ptx/arithmetic.h"
-#include "sample_summary.h"
-#include "sample_team.h"
+#include "portable/sampling/summary.h"
+#include "portable/sampling/team.h"
 
 namespace llm_kernels::sampling {
 
@@ -74,8 +73,8 @@ class Chunks {
 #pragma unroll
       for (int n = 0; n < kBatch; ++n) pairs[n] = pair_at(min(start + n * kStep, count_ - 2));
 #pragma unroll
-      for (const Pair& pair : pairs) {
-        largest = device::fmax(largest, device::fmax(pair.even.max, pair.odd.max));
+      for (int n = 0; n < kBatch; ++n) {
+        largest = device::fmax(largest, device::fmax(pairs[n].even.max, pairs[n].odd.max));
       }
     }
     return team_.max(largest);
@@ -136,7 +135,7 @@ class Chunks {
       const float best = softmax.weight(chunk.max), rest = best * (chunk.weight_sum() - 1);
       own += mass_of(best * chunk.weight_sum());
       add(softmax.below_max(chunk.max), uint32_t(best * unit));
-      add(fast_log2(device::fmin(rest, best) * share) * (kLn2 * settings.temperature),
+      add(device::fast_log2(device::fmin(rest, best) * share) * (kLn2 * settings.temperature),
           uint32_t(rest * ((1 - lost) * unit)));
     });
     total = team_.sum(own);
@@ -157,9 +156,8 @@ class Chunks {
       if (part == Part::any) others |= bit;
       bit <<= 1;
     });
-    const uint32_t earlier =
-        atomicAdd(&shared_.counts,
-                  uint32_t(device::count_lanes(singles) << 16 | device::count_lanes(others)));
+    const uint32_t earlier = device::fetch_add_shared(
+        shared_.counts, uint32_t(device::count_lanes(singles) << 16 | device::count_lanes(others)));
     int32_t down = count_ - (earlier >> 16), up = earlier & 0xFFFF;
 #pragma unroll 1
     for (uint32_t left = singles | others; left; left &= left - 1) {
