@@ -301,6 +301,7 @@ def p_value(counts, chances):
     return torch.special.gammaincc(torch.tensor((len(counts) - 1) / 2), statistic / 2).item()
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("varied", ["seeds", "offsets"])
 @pytest.mark.parametrize(
     "settings", [{}, dict(top_k=30, top_p=0.9), dict(min_p=0.1)], ids=["all", "k-p", "min-p"]

@@ -50,6 +50,11 @@ DEVICE const T& pick(const T (&items)[N], int index) {
   return items[index];
 }
 
+template <class Word>
+DEVICE Word select(bool first, Word a, Word b) {
+  return first ? a : b;
+}
+
 DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
   return __shfl_xor_sync(kAllLanes, value, mask);

@@ -66,6 +66,11 @@ DEVICE const T& pick(const T (&items)[N], int index) {
   return items[index];
 }
 
+template <class Word>
+DEVICE Word select(bool first, Word a, Word b) {
+  return first ? a : b;
+}
+
 DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl(value, lane, kWarp); }
 DEVICE uint32_t shuffle_xor(uint32_t value, int mask) { return __shfl_xor(value, mask, kWarp); }
 DEVICE uint32_t shuffle_up(uint32_t value, int by) { return __shfl_up(value, by, kWarp); }

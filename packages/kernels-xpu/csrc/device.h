@@ -26,7 +26,8 @@ DEVICE int thread() { return item().get_local_id(0); }
 DEVICE int threads() { return item().get_local_range(0); }
 DEVICE int block() { return item().get_group(0); }
 DEVICE int blocks() { return item().get_group_range(0); }
-DEVICE void barrier() { sycl::group_barrier(item().get_group()); }
+// In a large kernel, get_group() would otherwise stay a call, which needs a stack.
+[[gnu::flatten]] DEVICE void barrier() { sycl::group_barrier(item().get_group()); }
 DEVICE void sync_warp() { sycl::group_barrier(lanes()); }
 
 template <class Word>
@@ -63,6 +64,13 @@ DEVICE T pick(const T (&items)[N], int index) {
       picked.words[w] |= item.words[w] & -uint64_t(i == index);
   }
   return sycl::bit_cast<T>(picked);
+}
+
+// Of plain choices among an array's elements the compiler makes an index, and so a copy in memory.
+template <class Word>
+DEVICE Word select(bool first, Word a, Word b) {
+  const uint32_t other = sycl::bit_cast<uint32_t>(b);
+  return sycl::bit_cast<Word>(other ^ ((sycl::bit_cast<uint32_t>(a) ^ other) & -uint32_t(first)));
 }
 
 DEVICE uint32_t shuffle(uint32_t value, int lane) {

@@ -113,7 +113,8 @@ struct ListedChunks {
         uint32_t word = words[0];
 #pragma unroll
         for (int i = 1; i < Octet::kTokens; ++i) {
-          if (i == chosen) token.logit = logits[i], word = words[i];
+          token.logit = device::select(i == chosen, logits[i], token.logit);
+          word = device::select(i == chosen, words[i], word);
         }
         if (cut.keeps(token)) leader.offer(row.score(token, word), token.id);
       }
