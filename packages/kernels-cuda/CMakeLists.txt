@@ -22,6 +22,7 @@ if(SKBUILD_PROJECT_NAME MATCHES "cuda12$")
 endif()
 
 file(GLOB_RECURSE portable CONFIGURE_DEPENDS common/csrc/portable/*.cpp)
+list(FILTER portable EXCLUDE REGEX /portable/lora/) # csrc/kernels has LoRA's tuned tier
 file(GLOB own CONFIGURE_DEPENDS csrc/*.cu csrc/attention/*.cu csrc/kernels/*.cu
      csrc/linear/*.cu csrc/experts/*.cu)
 set_source_files_properties(${portable} PROPERTIES LANGUAGE CUDA)

@@ -32,6 +32,7 @@ STREAMING = {
         rf"Fp8Codec<{WIDE}",
     ),
     **dict.fromkeys(("Awq", "MoeSum", "Shrink"), WIDE),
+    **dict.fromkeys(host.ON_MATRIX_UNITS, ""),
     "Gated": r"\w+, true",
     "RowPass": rf"(\w+<Fp8Codec<{WIDE}|Normalised<\w+, true,)",
     **dict.fromkeys(("Rotary", "Expand"), r"((F16|Bf16), \w+, 8|float, \w+, 4)\b"),
@@ -59,7 +60,7 @@ def test_every_target_has_every_kernel(built):
     assert sorted(built) == sorted(TARGETS)
     launched = re.findall(rb"_ZN\w+device5entry\w+", LIBRARY.read_bytes())
     wanted = host.kernels_in("common/csrc/portable", "packages/kernels-rocm/csrc")
-    assert {"Awq", "OneScale", "MfmaShrink"} <= wanted
+    assert {"Awq", "OneScale", "MatrixShrink", "TileProduct"} <= wanted
     for kernels in built.values():
         assert {kernel.name.partition("<")[0] for kernel in kernels} == wanted
         # Two sources may each have a copy of one kernel.
@@ -96,11 +97,14 @@ def test_streaming_kernels_load_16_bytes(built, target, family):
 
 
 @each_target
+@pytest.mark.parametrize("family", host.ON_MATRIX_UNITS)
 @pytest.mark.parametrize(("element", "suffix"), [("F16", "f16"), ("Bf16", "bf16")])
-def test_lora_tiles_use_mfma_on_cdna(built, target, element, suffix):
-    kernels = matching(built[target], f"Mfma(Shrink|Expand)<{element}")
-    missing = lacking(kernels, f"v_mfma_f32_16x16x16_?{suffix}")
-    assert missing == ([] if target.startswith("gfx9") else [kernel.name for kernel in kernels])
+def test_tiled_kernels_use_the_matrix_unit(built, target, family, element, suffix):
+    kernels = matching(built[target], rf"{family}<(\w+<)?{element}")
+    if (family, element) == ("TileProduct", "F16"):
+        kernels += matching(built[target], "TileProduct<Fp8Codes")
+    unit = "mfma" if target.startswith("gfx9") else "wmma"
+    assert lacking(kernels, f"v_{unit}_f32_16x16x16_?{suffix}") == []
 
 
 @each_target

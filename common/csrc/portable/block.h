@@ -22,11 +22,15 @@ constexpr int kAnyWarp = 64;  // a multiple of every device's warp width
 struct Kernel {
   // If not 0, CUDA limits the registers so that an SM holds this many blocks.
   static constexpr int kResidentBlocks = 0;
+  // Intel then gives a lane 256 registers in place of 128, and a block at most 32 warps.
+  static constexpr bool kManyRegisters = false;
   struct Shared {};
 };
 
 DEVICE int lane() { return unsigned(device::thread()) % device::kWarp; }
 DEVICE int warp() { return unsigned(device::thread()) / device::kWarp; }
+// The same, in a form by which AMD's and Intel's compilers see that all lanes agree.
+DEVICE int uniform_warp() { return int(device::shuffle(warp(), 0)); }
 DEVICE int warps() { return unsigned(device::threads()) / device::kWarp; }
 
 inline int sm_count(const Context& context) { return device::traits(context).cores; }

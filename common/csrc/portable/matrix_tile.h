@@ -29,6 +29,12 @@ template <class T>
 struct HeldTile {
   using Piece = Pack<T, 8>;
   static constexpr int kPieces = kTileRows * kTileDepth / 8 / device::kWarp;
+
+  // kRowLanes lanes share a row, and take turns over its pieces. A lane's piece i is in the
+  // (i % kLaneRows)-th of its rows.
+  static constexpr int kRowLanes = MatrixUnit::kRowLanes, kRowPieces = kTileDepth / 8 / kRowLanes;
+  static constexpr int kLaneRows = kPieces / kRowPieces;
+
   Piece pieces[kPieces];
 
   static DEVICE PiecePlace place(int i) { return MatrixUnit::held(lane(), i); }
@@ -55,12 +61,17 @@ DEVICE Tile tile_of(PieceAt piece_at) {
   return tile;
 }
 
-// A lane's sums lie in rows of which it holds pieces. A sum's bits depend only on its two rows.
+// A lane's sums lie in the rows of which it holds pieces, against kRowCount adjacent loaded rows. A
+// sum's bits depend only on its two rows.
 struct TileSums {
   static constexpr int kCount = kTileRows * kTileRows / device::kWarp;
+  static constexpr int kRowCount = kTileRows / MatrixUnit::kRowLanes;
   float values[kCount];
 
   static DEVICE SumPlace place(int i) { return MatrixUnit::sum(lane(), i); }
+
+  // Which of its sums is in a lane's `row`-th held row, and against its `column`-th loaded row.
+  static constexpr int index(int row, int column) { return MatrixUnit::sum_index(row, column); }
 
   // All lanes of the warp call this.
   template <class T>

@@ -192,6 +192,13 @@ void launch(const Kernel& kernel, const Shape& shape, Context& context) {
   function.launch(&kernel, shape, context);
 }
 
+// For a kernel that uses only the first `shared_bytes` of its Shared.
+template <class Kernel>
+void launch_sized(const Kernel& kernel, int64_t blocks, int threads, size_t shared_bytes,
+                  Context& context) {
+  launch(kernel, Shape{blocks, threads, shared_bytes}, context);
+}
+
 template <class Kernel>
 void launch(const Kernel& kernel, int64_t blocks, int threads, Context& context) {
   launch(kernel, Shape{blocks, threads, sizeof(typename Kernel::Shared)}, context);

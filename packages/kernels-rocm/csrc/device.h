@@ -152,27 +152,6 @@ DEVICE uint32_t round_to_fp8x2([[maybe_unused]] Value low, [[maybe_unused]] Valu
   }
 }
 
-// sums += left * right' for 16 x 16 matrices of bf16 or else f16; fragments.h has the layout. Only
-// kernels launched where has_mfma() holds may call this.
-template <bool kBf16>
-DEVICE void mfma(float (&sums)[4], [[maybe_unused]] uint64_t left,
-                 [[maybe_unused]] uint64_t right) {
-  auto result = __builtin_bit_cast(Vector<float, 4>, sums);
-  if constexpr (!kTarget.has_mfma()) {
-    __builtin_trap();
-  } else if constexpr (kBf16) {
-    using Operand = Vector<short, 4>;
-    result = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(
-        __builtin_bit_cast(Operand, left), __builtin_bit_cast(Operand, right), result, 0, 0, 0);
-  } else {
-    using Operand = Vector<_Float16, 4>;
-    result = __builtin_amdgcn_mfma_f32_16x16x16f16(
-        __builtin_bit_cast(Operand, left), __builtin_bit_cast(Operand, right), result, 0, 0, 0);
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] = result[i];
-}
-
 // The size of Shared follows the wave width, which only the device pass knows.
 template <class Kernel>
 __global__ __launch_bounds__(Kernel::kThreads) void entry(const Kernel kernel) {
@@ -183,6 +162,12 @@ __global__ __launch_bounds__(Kernel::kThreads) void entry(const Kernel kernel) {
 template <class Kernel>
 void launch(const Kernel& kernel, int64_t blocks, int threads, Context& context) {
   start(reinterpret_cast<const void*>(&entry<Kernel>), &kernel, blocks, threads, context);
+}
+
+// A kernel's shared memory has a fixed size here.
+template <class Kernel>
+void launch_sized(const Kernel& kernel, int64_t blocks, int threads, size_t, Context& context) {
+  launch(kernel, blocks, threads, context);
 }
 
 // No block starts early here, so none needs to be kept apart.

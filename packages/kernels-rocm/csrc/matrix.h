@@ -7,7 +7,27 @@ namespace llm_kernels::device {
 
 inline bool has_matrix_unit(const Context& context) { return traits(context).matrix_unit; }
 
-// sums += left * right' for 16 x 16 matrices. A lane gives eight words of each on RDNA 3, and four
+// sums += left * right' for 16 x 16 matrices of bf16 or else f16, on CDNA.
+template <bool kBf16>
+DEVICE void mfma(float (&sums)[4], [[maybe_unused]] uint64_t left,
+                 [[maybe_unused]] uint64_t right) {
+  auto result = __builtin_bit_cast(Vector<float, 4>, sums);
+  if constexpr (!kTarget.has_mfma()) {
+    __builtin_trap();
+  } else if constexpr (kBf16) {
+    using Operand = Vector<short, 4>;
+    result = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(
+        __builtin_bit_cast(Operand, left), __builtin_bit_cast(Operand, right), result, 0, 0, 0);
+  } else {
+    using Operand = Vector<_Float16, 4>;
+    result = __builtin_amdgcn_mfma_f32_16x16x16f16(
+        __builtin_bit_cast(Operand, left), __builtin_bit_cast(Operand, right), result, 0, 0, 0);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] = result[i];
+}
+
+// The same on RDNA. A lane gives eight words of each on RDNA 3, and four
 // on RDNA 4.
 template <bool kBf16, int kWords>
 DEVICE void wmma(float (&sums)[8], const uint32_t (&left)[kWords],

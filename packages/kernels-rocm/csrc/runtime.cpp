@@ -31,8 +31,8 @@ Traits inspect(int device) {
                              ". Rebuild it with PYTORCH_ROCM_ARCH=" + name + ".");
   }
   const Target target{name};
-  return {target.warp(), gpu.multiProcessorCount, target.has_mfma(),
-          target.has_mfma() || target.has_wmma(), target.fp8()};
+  return {target.warp(), gpu.multiProcessorCount, target.has_mfma() || target.has_wmma(),
+          target.fp8()};
 }
 
 }  // namespace

@@ -9,9 +9,8 @@
 namespace llm_kernels::device {
 
 struct Traits {
-  int warp;   // lanes in a wave
-  int cores;  // compute units
-  bool mfma;
+  int warp;                // lanes in a wave
+  int cores;               // compute units
   bool matrix_unit;        // MFMA or WMMA
   std::optional<Fp8> fp8;  // the format that the hardware converts to
 
@@ -20,8 +19,6 @@ struct Traits {
 
 // Throws if this library holds no code for the GPU.
 const Traits& traits(const Context& context);
-
-inline bool has_mfma(const Context& context) { return traits(context).mfma; }
 
 // Starts a __global__ function of one argument.
 void start(const void* function, const void* argument, int64_t blocks, int threads,

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <sycl/ext/intel/experimental/grf_size_properties.hpp>
 #include <sycl/sycl.hpp>
 
 #include "runtime.h"
@@ -156,8 +157,16 @@ struct Entry {
   Kernel kernel;
   sycl::local_accessor<typename Kernel::Shared> shared;
 
-  [[sycl::reqd_sub_group_size(kWarp)]] DEVICE void operator()(sycl::nd_item<1>) const {
-    kernel(shared[0]);
+  DEVICE void operator()(sycl::nd_item<1>) const { kernel(shared[0]); }
+
+  auto get(sycl::ext::oneapi::experimental::properties_tag) const {
+    namespace oneapi = sycl::ext::oneapi::experimental;
+    if constexpr (Kernel::kManyRegisters && LLM_KERNELS_XMX) {
+      return oneapi::properties{oneapi::sub_group_size<kWarp>,
+                                sycl::ext::intel::experimental::grf_size<256>};
+    } else {
+      return oneapi::properties{oneapi::sub_group_size<kWarp>};
+    }
   }
 };
 
@@ -177,6 +186,12 @@ void launch(const Kernel& kernel, int64_t blocks, int threads, Context& context)
     throw std::runtime_error(std::string("llm-kernels: SYCL could not launch a kernel: ") +
                              error.what());
   }
+}
+
+// A kernel's shared memory has a fixed size here.
+template <class Kernel>
+void launch_sized(const Kernel& kernel, int64_t blocks, int threads, size_t, Context& context) {
+  launch(kernel, blocks, threads, context);
 }
 
 // No block starts early here, so none needs to be kept apart.

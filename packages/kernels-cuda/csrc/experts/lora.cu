@@ -3,10 +3,10 @@
 // no bits.
 #include "experts/lora.h"
 
-#include "launch/lora.h"
-#include "linear/gate.h"
-#include "linear/staging.h"
 #include "portable/collective.h"
+#include "portable/experts/runs.h"
+#include "portable/linear/gate.h"
+#include "portable/linear/staging.h"
 #include "ptx/mma.h"
 
 namespace llm_kernels {
@@ -14,53 +14,6 @@ namespace {
 
 constexpr int kShortRun = 8, kTallRun = 32;
 constexpr int kRankTile = 16;
-
-// A block's run, of which each lane of every warp holds one place. Lanes past it repeat the last.
-struct Run {
-  int32_t expert, first, count;
-  int32_t adapter, row;  // the token for gate_up, and the slot for down
-
-  // Calls visit(adapter, a mask of its places) for each adapter, or -1. There is mostly one.
-  template <class Visit>
-  DEVICE void each_adapter(Visit visit) const {
-#pragma unroll 1
-    for (device::LaneMask left = device::ballot(lane() < count); left;) {
-      const int32_t chosen = device::shuffle(adapter, device::first_lane(left));
-      const device::LaneMask places = left & device::ballot(adapter == chosen);
-      left &= ~places;
-      visit(chosen, places);
-    }
-  }
-};
-
-struct DeltaKernel : Kernel {
-  Deltas deltas;
-  Plan plan;
-  Divisor parts;    // blocks that share a run
-  Matrix low_rank;  // for each place, each pair's scaled ranks in whole tiles
-  int32_t rank_tiles;
-
-  // Behind a product the plan is complete, so this may precede the wait.
-  DEVICE Run find_run(int32_t number) const {
-    if (number >= *plan.runs.count) return {};
-    const auto [expert, first, count] = plan.runs.tiles[number];
-    const int32_t place = first + min(lane(), count - 1);
-    return {expert, first, count, plan.adapters[place],
-            (deltas.is_gated() ? plan.tokens : plan.slots)[place]};
-  }
-
-  // These are of the run's place `i`. All lanes call them.
-  template <class T>
-  DEVICE const T* input_row(const Run& run, int i) const {
-    const int32_t token = device::shuffle(run.row, i);
-    return row_of<T>(deltas.input, deltas.is_gated() ? token : run.first + i);
-  }
-
-  DEVICE int32_t out_row(const Run& run, int i) const {
-    const int32_t slot = device::shuffle(run.row, i);
-    return deltas.is_gated() ? run.first + i : slot;
-  }
-};
 
 // A block takes a tile of ranks, on the wide side of the instruction. Its warps split the input's
 // columns, and their sums are added in order. A tall run reads its input once for both pairs; a
@@ -293,60 +246,6 @@ struct Expand : DeltaKernel {
   }
 };
 
-// Any type and alignment. A block takes a run's places one by one: a warp for each rank, and then a
-// thread for each column.
-template <class T>
-struct SimpleDeltas : DeltaKernel {
-  static constexpr int kThreads = 256, kResidentBlocks = 4;
-  struct Shared {
-    float low_rank[2][kMaxRank];
-  };
-
-  DEVICE void add(Shared& shared, int32_t adapter, int32_t expert, const T* x, int32_t row) const {
-    const auto rank_of = [&](int p) { return adapter < 0 ? 0 : deltas.pairs[p].rank; };
-#pragma unroll 1
-    for (int i = warp(); i < rank_of(0) + rank_of(1); i += warps()) {
-      const int p = i >= rank_of(0), rank = i - p * rank_of(0);
-      const AdapterStack& stack = deltas.pairs[p].a;
-      const T* a = matrix_of<T>(stack, adapter, expert) + rank * stack.row_stride;
-      float sum = 0;
-#pragma unroll 2
-      for (int c = lane(); c < deltas.columns; c += device::kWarp) {
-        sum = device::fma(load_float(a + c), load_float(x + c), sum);
-      }
-      sum = lanes_sum<device::kWarp>(sum);
-      if (lane() == 0) shared.low_rank[p][rank] = sum;
-    }
-    device::barrier();
-    for (int c = device::thread(); c < deltas.width; c += kThreads) {
-      const auto with_delta = [&](int p) {
-        const AdapterStack& stack = deltas.pairs[p].b;
-        const T* b = matrix_of<T>(stack, adapter, expert) + c * stack.row_stride;
-        float sum = 0;
-#pragma unroll 2
-        for (int rank = 0; rank < rank_of(p); ++rank) {
-          sum = device::fma(load_float(b + rank), shared.low_rank[p][rank], sum);
-        }
-        const float before = load_float(row_of<T>(deltas.sums, row) + p * deltas.width + c);
-        return Pack<T, 1>::round({device::fma(sum, deltas.scale, before)});
-      };
-      Pack<T, 1> result = with_delta(0);
-      if (deltas.is_gated()) result = gated(deltas.gate, result, with_delta(1));
-      result.store(row_of<T>(deltas.out, row) + c);
-    }
-    device::barrier();
-  }
-
-  DEVICE void operator()(Shared& shared) const {
-    await_inputs();
-    const Run run = find_run(device::block());
-    for (int i = 0; i < run.count; ++i) {
-      add(shared, device::shuffle(run.adapter, i), run.expert, input_row<T>(run, i),
-          out_row(run, i));
-    }
-  }
-};
-
 bool suits_fragments(const Deltas& deltas) {
   bool suits = deltas.type != Float::f32 && wide_rows(deltas.type, deltas.input, deltas.width);
   for (const AdapterPair& pair : deltas.pairs) {
@@ -376,8 +275,6 @@ void launch_step(const Deltas& deltas, const Plan& plan, Matrix low_rank, Parts 
   });
 }
 
-}  // namespace
-
 int run_height_for(const Routing& routing) {
   // The mean places of an expert's adapter. On an H200, short runs are 10% faster with 8 of them,
   // and 19% slower with 16.
@@ -396,12 +293,7 @@ Matrix launch_shrink(const Deltas& deltas, const Plan& plan, Context& context) {
 }
 
 void launch_expand(const Deltas& deltas, const Plan& plan, Matrix low_rank, Context& context) {
-  if (!low_rank.data) {
-    return with_type(deltas.type, [&](auto element) {
-      using Simple = SimpleDeltas<decltype(element)>;
-      device::launch(Simple{{{}, deltas, plan}}, plan.runs.capacity, Simple::kThreads, context);
-    });
-  }
+  if (!low_rank.data) return launch_simple_deltas(deltas, plan, context);
   // Once the GPU is full, several steps a warp spread the cost of finding a run: on an H200, four
   // are up to 17% faster than one.
   const auto parts = [&](const auto& kernel) {
@@ -412,5 +304,9 @@ void launch_expand(const Deltas& deltas, const Plan& plan, Matrix low_rank, Cont
   };
   launch_step<Expand>(deltas, plan, low_rank, parts, context);
 }
+
+}  // namespace
+
+DeltaKernels tuned_deltas() { return {run_height_for, launch_shrink, launch_expand}; }
 
 }  // namespace llm_kernels

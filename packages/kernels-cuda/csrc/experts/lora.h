@@ -1,33 +1,10 @@
-// The adapters' deltas, added to the result of a grouped product.
+// The adapters' deltas on mma.sync.
 #pragma once
 
-#include "experts/adapters.h"
-#include "experts/plan.h"
+#include "portable/experts/deltas.h"
 
 namespace llm_kernels {
 
-// For gate_up, `input` has a row for each token. `sums` has one for each place, with both halves,
-// and `out` gets the gated row. For down, `input` has one for each place, and `sums` is `out`, with
-// one for each slot.
-struct Deltas {
-  AdapterPair pairs[2];
-  int32_t columns, width;  // of `input` and `out`
-  Matrix input, sums, out;
-  Gate gate;
-  float scale;
-  Float type;
-
-  constexpr bool is_gated() const { return gate != Gate::none; }
-};
-
-// How many places share one reading of an adapter.
-int run_height_for(const Routing& routing);
-
-// Returns the low-rank rows, if it launches anything. For gate_up it follows the plan. For down it
-// follows the product, from which it needs nothing, so it fills the SMs that that one leaves.
-Matrix launch_shrink(const Deltas& deltas, const Plan& plan, Context& context);
-
-// Follows both the shrink and the product.
-void launch_expand(const Deltas& deltas, const Plan& plan, Matrix low_rank, Context& context);
+DeltaKernels tuned_deltas();
 
 }  // namespace llm_kernels

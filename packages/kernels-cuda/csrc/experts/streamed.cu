@@ -3,10 +3,11 @@
 // comes free. Those load their weights while gate_up ends, and then wait for the gated rows.
 #include "experts/streamed.h"
 
-#include "experts/adapters.h"
 #include "experts/warp_gemv.h"
-#include "linear/gate.h"
-#include "linear/staging.h"
+#include "linear/kernels.h"
+#include "portable/experts/adapters.h"
+#include "portable/linear/gate.h"
+#include "portable/linear/staging.h"
 #include "ptx/barrier.h"
 
 namespace llm_kernels {

@@ -1,7 +1,7 @@
 // The experts of a few tokens, in two launches and with no plan.
 #pragma once
 
-#include "experts/routing.h"
+#include "portable/experts/routing.h"
 
 namespace llm_kernels {
 

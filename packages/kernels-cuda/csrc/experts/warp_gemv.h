@@ -9,9 +9,9 @@
 #pragma once
 
 #include "linear/decode.h"
-#include "linear/formats.h"
 #include "portable/collective.h"
 #include "portable/fp8_sinks.h"
+#include "portable/linear/formats.h"
 #include "ptx/convert.h"
 #include "ptx/load.h"
 #include "ptx/mma.h"

@@ -1,6 +1,7 @@
 // The tiled product on mma.sync, for sm_80 and later. A block takes one tile, and walks its columns
 // through a ring of cp.async stages. Where tiles are too few for the SMs, several blocks split the
 // columns, and a second launch adds their sums in order.
+#include "linear/kernels.h"
 #include "linear/mma_tile.h"
 #include "portable/indexing.h"
 

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "linear/decode.h"
-#include "linear/epilogue.h"
+#include "portable/linear/epilogue.h"
 #include "ptx/convert.h"
 #include "ptx/load.h"
 #include "ptx/mma.h"

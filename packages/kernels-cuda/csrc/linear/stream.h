@@ -9,8 +9,9 @@
 #pragma once
 
 #include "linear/decode.h"
-#include "linear/formats.h"
-#include "linear/product.h"
+#include "linear/kernels.h"
+#include "portable/linear/formats.h"
+#include "ptx/convert.h"
 #include "ptx/load.h"
 #include "ptx/mma.h"
 

@@ -5,10 +5,10 @@
 // for each. A warp leaves its sums in shared memory, and after one barrier they are added in order.
 #pragma once
 
-#include "linear/gate.h"
 #include "linear/stream.h"
 #include "portable/collective.h"
 #include "portable/early_launch.h"
+#include "portable/linear/gate.h"
 
 namespace llm_kernels {
 

@@ -21,6 +21,11 @@ DEVICE uint32_t widen_e4m3x2(uint32_t codes) {
   return pair;
 }
 
+// Two of a word's four fp8 codes, as fp16.
+DEVICE uint32_t widen_half(uint32_t codes, int half) {
+  return half ? widen_e4m3x2<true>(codes) : widen_e4m3x2(codes);
+}
+
 // The codes of two values, by the instruction where the code is compiled for a GPU that has it.
 DEVICE uint32_t round_to_e4m3x2(float low, float high) {
   constexpr bool kNative =

@@ -8,7 +8,7 @@
 // left instead, where a lane needs only two tokens' scales, and two consumers share the tokens.
 #pragma once
 
-#include "linear/product.h"
+#include "linear/kernels.h"
 #include "portable/block.h"
 #include "sm90/tile.h"
 

@@ -2,7 +2,7 @@
 // rows of the result, and from there through the gate.
 #pragma once
 
-#include "linear/gate.h"
+#include "portable/linear/gate.h"
 #include "ptx/arithmetic.h"
 #include "sm90/product_shared.h"
 

@@ -1,25 +1,17 @@
 // The product of any shape and type. A warp takes one element of the result at a time, and its
 // lanes share the columns, so a token's bits depend on nothing else.
-#include "linear/epilogue.h"
-#include "linear/kernels.h"
+#include "portable/collective.h"
 #include "portable/indexing.h"
-#include "ptx/convert.h"
+#include "portable/linear/codes.h"
+#include "portable/linear/epilogue.h"
 
 namespace llm_kernels {
 namespace {
 
 DEVICE float fp8_value(uint8_t code, Fp8 format) {
-  if (format == Fp8::e4m3fn) return device::widen_f16(uint16_t(widen_e4m3x2(code)));
-  if (code == 0x80) return NAN;
-  return device::widen_f16((code & 0x80) << 8 | (code & 0x7F) << 7) * 128;
-}
-
-DEVICE float e2m1_value(uint32_t code) {
-  return device::widen_f16((code & 8) << 12 | (code & 7) << 9) * 0x1p14f;
-}
-
-DEVICE float e8m0_value(uint32_t exponent) {
-  return exponent == 255 ? NAN : device::float_of(max(exponent << 23, 1u << 22));
+  return device::widen_f16(uint16_t(format == Fp8::e4m3fn
+                                        ? widen_fp8x2<Fp8::e4m3fn>(code, false)
+                                        : widen_fp8x2<Fp8::e4m3fnuz>(code, false)));
 }
 
 template <class T>
@@ -34,11 +26,7 @@ struct SimpleProduct : Kernel {
     const int group = column >> weight.group_shift;
     const int64_t at =
         expert * weight.scale_expert_stride + group * weight.scale_group_stride + row;
-    const void* scales = weight.scales;
-    const float scale = weight.scales_type == Float::f32 ? static_cast<const float*>(scales)[at]
-                        : weight.scales_type == Float::f16
-                            ? load_float(static_cast<const F16*>(scales) + at)
-                            : load_float(static_cast<const Bf16*>(scales) + at);
+    const float scale = load_as(weight.scales_type, weight.scales, at);
     const int64_t word =
         expert * weight.zero_expert_stride + group * weight.zero_group_stride + row / 8;
     const uint32_t zeros = weight.zeros ? weight.zeros[word] : kDefaultZeros;
@@ -66,7 +54,7 @@ struct SimpleProduct : Kernel {
     const uint32_t code = codes[run * 16 + word * 4 + nibble / 2] >> nibble % 2 * 4 & 15;
     if (weight.format == WeightFormat::int4) return int4_value(code, expert, row, column);
     const auto* exponents = static_cast<const uint8_t*>(weight.scales) + scales;
-    return e2m1_value(code) * e8m0_value(exponents[run * weight.scale_group_stride + row]);
+    return e2m1_values(code)[0] * e8m0_value(exponents[run * weight.scale_group_stride + row]);
   }
 
   DEVICE float input_at(int expert, int token, int column) const {
@@ -88,10 +76,7 @@ struct SimpleProduct : Kernel {
     for (int column = lane(); column < product.weight.columns; column += device::kWarp) {
       sum = device::fma(weight_at(expert, row, column), input_at(expert, token, column), sum);
     }
-    for (int mask = device::kWarp / 2; mask > 0; mask /= 2) {
-      sum += device::float_of(device::shuffle_xor(device::bits_of(sum), mask));
-    }
-    return sum;
+    return lanes_sum<device::kWarp>(sum);
   }
 
   DEVICE void operator()(Shared&) const {
@@ -121,7 +106,7 @@ void launch_product_simple(const Product& product, Context& context) {
   const int64_t elements = (groups.tiles ? groups.max_tiles : product.tokens) * tile_tokens * width;
   with_type(product.type, [&](auto element) {
     using Chosen = SimpleProduct<decltype(element)>;
-    const int64_t blocks = ceil_div(elements, Chosen::kThreads / device::kWarp);
+    const int64_t blocks = ceil_div(elements, Chosen::kThreads / device::traits(context).warp);
     device::launch(Chosen{{}, product, width, elements, tile_tokens},
                    clamp<int64_t>(blocks, 1, 32 * sm_count(context)), Chosen::kThreads, context);
   });

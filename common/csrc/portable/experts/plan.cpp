@@ -1,11 +1,12 @@
-#include "experts/plan.h"
+#include "portable/experts/plan.h"
 
 #include "portable/collective.h"
 
 namespace llm_kernels {
 namespace {
 
-constexpr int kMaxBuckets = 9 * 1024;  // eight adapters and none, on the most experts
+constexpr int kMaxBuckets = 7 * 1024;  // their counters fit 64 KB
+constexpr int kBucketBits = ceil_log2(kMaxBuckets + 1);
 
 // A counting sort in which blocks exchange nothing: each counts all slots for itself, those ahead
 // of its own share apart from the rest. A thread then lays out one expert, and the warps place the
@@ -118,7 +119,7 @@ struct SortSlots : Kernel {
     if (lists_runs && totals) *plan.runs.count = next_run;
   }
 
-  // The warps take turns, 32 slots at a time. Each finds its slots' buckets and ranks beforehand.
+  // The warps take turns, a slot for each lane. Each finds its slots' buckets and ranks beforehand.
   DEVICE void place_share(Shared& shared, int32_t first) const {
     const int32_t size = min(share, routing.slots - first);
 #pragma unroll 1
@@ -129,7 +130,7 @@ struct SortSlots : Kernel {
       const int32_t adapter = ways > 1 ? routing.adapter_of(token) : -1;
       const int32_t expert = routing.expert_of(slot);
       const int32_t bucket = exists && expert >= 0 ? expert * ways + way_of(adapter) : -1;
-      const device::LaneMask same = __match_any_sync(device::kAllLanes, bucket);
+      const device::LaneMask same = lanes_matching<kBucketBits>(bucket) & device::ballot(true);
       const int rank = device::count_lanes(same & lanes_below());
       int32_t place = 0;
 #pragma unroll 1
@@ -162,7 +163,7 @@ struct SortSlots : Kernel {
   }
 };
 
-// Slots that a block places, at least. Four turns are short, and few blocks leave the other SMs
+// Slots that a block places, at least. A few turns are short, and few blocks leave the other SMs
 // free for the product to start on.
 constexpr int kMinShare = 128;
 
@@ -200,19 +201,18 @@ Plan launch_plan(const Routing& routing, int tile_height, int run_height, Contex
       !routing.map.data && !ids.wide && (ids.column_stride == 1 || k == 1) && ids.row_stride == k;
   const int64_t share = round_up(ceil_div(slots, sm_count(context)), kMinShare);
   const size_t unused = (kMaxBuckets - buckets) * sizeof(SortSlots::Counter);
-  device::launch(SortSlots{{},
-                           routing,
-                           plan,
-                           Divisor(tile_height),
-                           Divisor(run_height),
-                           Divisor(max(ways - 1, 1)),
-                           ways,
-                           int32_t(share),
-                           flat},
-                 {ceil_div(slots, share),
-                  threads_for(max<int64_t>(slots, routing.experts), SortSlots::kThreads),
-                  sizeof(SortSlots::Shared) - unused},
-                 context);
+  device::launch_sized(SortSlots{{},
+                                 routing,
+                                 plan,
+                                 Divisor(tile_height),
+                                 Divisor(run_height),
+                                 Divisor(max(ways - 1, 1)),
+                                 ways,
+                                 int32_t(share),
+                                 flat},
+                       ceil_div(slots, share),
+                       threads_for(max<int64_t>(slots, routing.experts), SortSlots::kThreads),
+                       sizeof(SortSlots::Shared) - unused, context);
   return plan;
 }
 

@@ -1,7 +1,6 @@
-#include "linear/epilogue.h"
-#include "linear/kernels.h"
-#include "linear/staging.h"
+#include "portable/linear/staging.h"
 #include "portable/indexing.h"
+#include "portable/linear/epilogue.h"
 
 namespace llm_kernels {
 namespace {
@@ -123,7 +122,22 @@ void permute(Product& product, Context& context) {
 
 }  // namespace
 
-void launch(const AnyProduct& any, Context& context) {
+bool fits_tiles(const Weight& weight, Gate gate, Float type) {
+  const auto scales_on = [&](int bytes, int element) {
+    return aligned(bytes, element, weight.scales, weight.scale_expert_stride,
+                   weight.scale_group_stride);
+  };
+  if (type == Float::f32 || weight.columns == 0 || width_of(weight, gate) % 8 != 0 ||
+      !aligned(16, 1, weight.codes, weight.expert_bytes, weight.row_bytes)) {
+    return false;
+  }
+  if (weight.format == WeightFormat::int4) {
+    return weight.scales_type != Float::f32 && scales_on(16, 2);
+  }
+  return weight.format != WeightFormat::mxfp4 || scales_on(8, 1);
+}
+
+void launch(const AnyProduct& any, const TiledKernels& kernels, Context& context) {
   Product product = any;
   const Weight& weight = product.weight;
   bool staged = weight.is_fp8() && !any.quantised && weight.columns > 0;
@@ -131,7 +145,8 @@ void launch(const AnyProduct& any, Context& context) {
 
   // With groups, only the device knows which rows of the result are written.
   const bool out_aligned = on_16_bytes(product.out, 2);
-  if (!suits_tiles(weight, product.gate, product.type) || (product.groups.tiles && !out_aligned)) {
+  if (!kernels.suit(weight, product.gate, product.type, context) ||
+      (product.groups.tiles && !out_aligned)) {
     return launch_product_simple(product, context);
   }
 
@@ -147,7 +162,7 @@ void launch(const AnyProduct& any, Context& context) {
   product.groups.settled |= staged;
   const int64_t width = width_of(weight, product.gate);
   if (!out_aligned) product.out = scratch_rows(product.tokens, width, 2, context);
-  launch(product, context);
+  kernels.launch(product, context);
   if (!out_aligned) copy_rows<uint16_t>(any.out, product.out, product.tokens, width, context);
 }
 

@@ -1,8 +1,8 @@
 // The slots, sorted by expert and cut into the tiles of the grouped products.
 #pragma once
 
-#include "experts/routing.h"
-#include "linear/product.h"
+#include "portable/experts/routing.h"
+#include "portable/linear/product.h"
 
 namespace llm_kernels {
 

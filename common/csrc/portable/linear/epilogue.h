@@ -1,9 +1,9 @@
 // From a product's fp32 sums to its result.
 #pragma once
 
-#include "linear/formats.h"
-#include "linear/gate.h"
-#include "linear/product.h"
+#include "portable/linear/formats.h"
+#include "portable/linear/gate.h"
+#include "portable/linear/product.h"
 
 namespace llm_kernels {
 
@@ -37,8 +37,9 @@ DEVICE void write_result(const Product& product, int expert, int place, int colu
     if (weight.format == WeightFormat::fp8) {
       const float* scales = static_cast<const float*>(weight.scales) +
                             expert * weight.scale_expert_stride + row * weight.scale_row_stride;
-      sums = Pack<float, N>::of(
-          [&](int i) { return __fmul_rn(sums[i], scales[i * weight.scale_row_stride]); });
+      sums = Pack<float, N>::of([&](int i) {
+        return device::unfused_product(sums[i], scales[i * weight.scale_row_stride]);
+      });
     }
     const auto bias =
         Pack<T, N>::load_or_zeros(row_of<T>(product.bias, expert) + row, product.bias.data);

@@ -1,12 +1,12 @@
-// The weight formats as types, for the kernels on mma.sync.
+// The weight formats as types, for the kernels that multiply in 16 bits.
 #pragma once
 
 #include "launch/linear.h"
-#include "ptx/convert.h"
+#include "portable/pack.h"
 
 namespace llm_kernels {
 
-// `Operand` is what the tensor cores multiply. fp8 codes are widened to fp16 whatever the data's
+// `Operand` is what the matrix unit multiplies. fp8 codes are widened to fp16 whatever the data's
 // type, and their two kinds of scales share a kernel.
 template <WeightFormat kWhich, class T>
 struct Format {
@@ -40,11 +40,6 @@ void with_format(const Weight& weight, Float type, Visit&& visit) {
 
 template <class T>
 constexpr Float kFloatOf = std::is_same_v<T, F16> ? Float::f16 : Float::bf16;
-
-// Two of a word's four fp8 codes, as fp16.
-DEVICE uint32_t widen_half(uint32_t codes, int half) {
-  return half ? widen_e4m3x2<true>(codes) : widen_e4m3x2(codes);
-}
 
 // Eight zero points of a weight that has none of its own.
 constexpr uint32_t kDefaultZeros = 0x88888888;

@@ -2,8 +2,8 @@
 // slow kernel.
 #pragma once
 
-#include "linear/product.h"
 #include "portable/integers.h"
+#include "portable/linear/product.h"
 
 namespace llm_kernels {
 
@@ -22,6 +22,6 @@ inline Matrix scratch_rows(int64_t rows, int64_t columns, int element, Context& 
 }
 
 // Any launch that it adds ahead of the product writes only scratch memory.
-void launch(const AnyProduct& product, Context& context);
+void launch(const AnyProduct& product, const TiledKernels& kernels, Context& context);
 
 }  // namespace llm_kernels
