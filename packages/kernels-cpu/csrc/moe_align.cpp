@@ -46,4 +46,10 @@ void launch(const MoeAlignArgs& args, Context&) {
   for_each_kept(args, [&](int64_t bucket, int32_t i) { args.sorted_ids[cursor[bucket]++] = i; });
 }
 
+// The CPU has no launch to save, so the two kernels run in turn.
+void launch(const MoeRouteArgs& args, Context& context) {
+  launch(args.topk, context);
+  launch(args.align, context);
+}
+
 }  // namespace llm_kernels
