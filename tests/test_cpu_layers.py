@@ -42,6 +42,17 @@ def test_a_weight_of_several_slabs_and_spans(format, request):
             assert torch.equal(K.linear(x, weight, bias), want)
 
 
+@pytest.mark.parametrize("columns", [2 * 1024 + 64, 2 * 1024 + 6, 1024 + 7])
+def test_every_tile_of_a_plain_weight(columns):
+    """In bf16 an even width is multiplied in pairs, and one of whole runs straight from memory."""
+    torch.manual_seed(0)
+    for dtype in (torch.bfloat16, torch.float32):
+        weight = weight_of("plain", 21, columns + 1).to(dtype)[:, 1:]
+        for tokens in range(1, 34):
+            x = integers(-3, 4, tokens, columns).to(dtype)
+            assert torch.equal(K.linear(x, weight), (x.float() @ weight.float().T).to(dtype))
+
+
 def formats_that_vary():
     torch.manual_seed(0)
     x, varying = torch.randn(100, 2080).bfloat16(), set()

@@ -7,14 +7,15 @@ llm_kernels_add_backend(kernels_cpu PACKAGE kernels_cpu SOURCES ${once})
 target_compile_options(kernels_cpu PRIVATE -Wall -Wextra $<$<CONFIG:Release>:-O2>)
 target_link_libraries(kernels_cpu PRIVATE llm_kernels::torch)
 
-# Compiles csrc/kernels for one instruction set, with the compiler flags that follow its name.
-function(add_instruction_set isa)
+# Compiles csrc/kernels into the namespace `isa`, on the primitives of simd/`header`, with the
+# compiler flags that follow.
+function(add_instruction_set isa header)
   set(target kernels_cpu_${isa})
   file(GLOB kernels CONFIGURE_DEPENDS csrc/kernels/*.cpp)
   add_library(${target} OBJECT ${kernels})
   target_include_directories(${target} PRIVATE csrc common/csrc)
   target_compile_definitions(${target} PRIVATE LLM_KERNELS_ISA=${isa}
-                                               LLM_KERNELS_ISA_HEADER="simd/${isa}.h")
+                                               LLM_KERNELS_ISA_HEADER="simd/${header}")
   # Results are specified to the bit, so the compiler may not fuse a product into a sum.
   target_compile_options(${target} PRIVATE ${ARGN} -ffp-contract=off -fno-fast-math -Wall -Wextra)
   set_target_properties(
@@ -34,7 +35,12 @@ function(add_instruction_set isa)
     VERBATIM)
 endfunction()
 
-add_instruction_set(baseline -DLLM_KERNELS_BASELINE)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_instruction_set(baseline neon.h -DLLM_KERNELS_BASELINE)
+else()
+  add_instruction_set(baseline baseline.h -DLLM_KERNELS_BASELINE)
+endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 avx2.h -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 avx512.h -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
 endif()

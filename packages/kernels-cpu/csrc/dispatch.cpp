@@ -14,39 +14,61 @@
 namespace llm_kernels::cpu {
 namespace {
 
-bool has_avx2() {
+// Indexed by Isa.
+#ifdef __aarch64__
+constexpr const char* kNames[] = {"neon"};
+#else
+constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};
+#endif
+
+Isa best_isa() {
 #ifdef __x86_64__
   unsigned a, b, c, d;
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-  return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-  return false;
+  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return avx512 ? Isa::avx512 : Isa::avx2;
+  }
 #endif
+  return Isa::baseline;
 }
 
-bool choose_avx2() {
+Isa choose_isa() {
   const char* value = std::getenv("LLM_KERNELS_CPU_ISA");
   const std::string wanted = value ? value : "";
-  if (wanted == "baseline") return false;
-  const bool avx2 = has_avx2();
-  if (wanted.empty() || (avx2 && wanted == "avx2")) return avx2;
+  if (wanted.empty()) return best_isa();
+  if (wanted == "baseline") return Isa::baseline;
+  std::string others;
+  for (int i = int(best_isa()); i >= 0; --i) {
+    const std::string name = kNames[i];
+    if (wanted == name) return Isa(i);
+    if (name != "baseline") others += ", '" + name + "'";
+  }
   throw std::runtime_error("LLM_KERNELS_CPU_ISA is '" + wanted +
-                           "'; on this processor it must be unset" + (avx2 ? ", 'avx2'" : "") +
-                           " or 'baseline'");
+                           "'; on this processor it must be unset" + others + " or 'baseline'");
 }
 
-std::string isa() { return uses_avx2() ? "avx2" : "baseline"; }
+std::string isa() { return kNames[int(chosen_isa())]; }
 
 }  // namespace
 
-bool uses_avx2() {
-  static const bool chosen = choose_avx2();
+Isa chosen_isa() {
+  static const Isa chosen = choose_isa();
   return chosen;
 }
 
 bool has_bf16_products() {
 #ifdef __x86_64__
-  return uses_avx2() && __builtin_cpu_supports("avx512bf16");
+  return chosen_isa() != Isa::baseline && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+bool has_fast_pairs() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 #else
   return false;
 #endif

@@ -22,15 +22,28 @@ template <class Args>
 void run(const Args& args, Context& context);
 }
 
-bool uses_avx2();
+namespace avx512 {
+template <class Args>
+void run(const Args& args, Context& context);
+}
 
-// Whether torch can multiply bf16 matrices with instructions made for that. Without AVX2, never.
+// Each includes those before it. On aarch64 the baseline is NEON, and the only one.
+enum class Isa { baseline, avx2, avx512 };
+
+Isa chosen_isa();
+
+// Whether torch can multiply bf16 matrices with instructions made for that. On the baseline, never.
 bool has_bf16_products();
+
+// Whether AVX512-BF16's dot product is known to beat fp32 multiply-adds. On Zen 4 it is twice as
+// fast. It has not been timed on Intel's cores, which have AMX for that work.
+bool has_fast_pairs();
 
 template <class Args>
 static void dispatch(const Args& args, Context& context) {
 #ifdef __x86_64__
-  if (uses_avx2()) return avx2::run(args, context);
+  if (chosen_isa() == Isa::avx512) return avx512::run(args, context);
+  if (chosen_isa() == Isa::avx2) return avx2::run(args, context);
 #endif
   baseline::run(args, context);
 }

@@ -13,37 +13,44 @@ namespace {
 // An exponential and a division cost about as much as streaming this many elements.
 constexpr int64_t kCost = 4;
 
+// Elements between the two passes: few, so that gate, up and out stream from memory side by side.
+constexpr int64_t kChunk = 256;
+
 // The activation has a pass of its own: in one long loop, too few iterations would overlap.
-template <class T, class Share>
-void gate_tile(const GatedArgs& args, const Tile& tile, Share share) {
-  T activated[kTileColumns];
+template <class T, class Activate>
+void gate_tile(const GatedArgs& args, const Tile& tile, Activate activate) {
+  alignas(F32) float activated[kChunk];
   for (int64_t row = tile.first_row; row < tile.end_row; ++row) {
     const T* gate = row_of<T>(args.input, args.outer, row) + tile.first_column;
-    const T* up = gate + args.width;
     T* out = row_of<T>(args.out, args.outer, row) + tile.first_column;
-    for_lanes(tile.columns, [&](int64_t i, auto count) {
-      const F32 x = load(gate + i, count);
-      store(activated + i, x * share(x));
-    });
-    for_lanes(tile.columns, [&](int64_t i, auto count) {
-      store(out + i, load(activated + i) * load(up + i, count), count);
-    });
+    for (int64_t left = tile.columns; left > 0; left -= kChunk, gate += kChunk, out += kChunk) {
+      const T* up = gate + args.width;
+      for_lanes(min(left, kChunk), [&](int64_t i, auto count) {
+        __builtin_prefetch(gate + i + 2 * kChunk);
+        __builtin_prefetch(up + i + kChunk);
+        __builtin_prefetch(out + i + kChunk);
+        store(activated + i, rounded_to(T{}, activate(load(gate + i, count))));
+      });
+      for_lanes(min(left, kChunk), [&](int64_t i, auto count) {
+        store(out + i, load(activated + i) * load(up + i, count), count);
+      });
+    }
   }
 }
 
 void gate(const GatedArgs& args, const Tile& tile) {
-  const auto with = [&](auto share) {
-    with_type(args.type, [&](auto element) { gate_tile<decltype(element)>(args, tile, share); });
+  const auto with = [&](auto activate) {
+    with_type(args.type, [&](auto element) { gate_tile<decltype(element)>(args, tile, activate); });
   };
   switch (args.activation) {
     case Activation::silu:
-      return with([](F32 x) { return sigmoid(x); });
+      return with([](F32 x) { return times_sigmoid(x, x); });
     case Activation::gelu:
-      return with([](F32 x) { return normal_cdf(x); });
+      return with([](F32 x) { return x * normal_cdf(x); });
     case Activation::gelu_tanh:
       // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the negative tail.
       constexpr float kLinear = 1.595769122f, kCubic = kLinear * 0.044715f;  // sqrt(8 / pi)
-      return with([](F32 x) { return sigmoid(x * (kLinear + kCubic * x * x)); });
+      return with([](F32 x) { return times_sigmoid(x, x * (kLinear + kCubic * x * x)); });
   }
 }
 

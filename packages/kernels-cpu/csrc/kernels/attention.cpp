@@ -199,7 +199,7 @@ class Task {
     F32 sums[kLanes] = {};
     const int64_t vectors = layout_.key;
     for (int64_t i = 0; i < vectors; ++i) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int key = 0; key < kLanes; ++key) {
         sums[key] = multiply_add(query[i], keys[key * vectors + i], sums[key]);
       }

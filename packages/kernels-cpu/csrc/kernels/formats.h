@@ -3,6 +3,7 @@
 
 #include "kernels/panel.h"
 #include "simd/fp8_decoder.h"
+#include "simd/operands.h"
 #include "threads.h"
 
 namespace llm_kernels::cpu::LLM_KERNELS_ISA {
@@ -13,8 +14,9 @@ static_assert(kRun == 1 << kRunShift);
 using Run = F32[kRunVectors];
 
 // It has no scales, and so reads none.
-template <class T>
+template <class T, class Kind = Singles>
 struct Plain {
+  using Operands = Kind;
   static constexpr int kRunBytes = kRun * sizeof(T);
 
   void decode(const uint8_t* from, const float&, const float&, Run& to) const {
@@ -32,6 +34,7 @@ inline void scale_run(Run& run, float scale) {
 
 // The scales include the decoder's factor.
 struct Fp8Codes {
+  using Operands = Singles;
   static constexpr int kRunBytes = kRun;
   Fp8Decoder decoder;
 
@@ -43,6 +46,7 @@ struct Fp8Codes {
 };
 
 struct Mxfp4Codes {
+  using Operands = Singles;
   static constexpr int kRunBytes = kRun / 2;
 
   void decode(const uint8_t* from, float scale, const float&, Run& to) const {
@@ -53,16 +57,19 @@ struct Mxfp4Codes {
 
 // The eight 16-bit halves of a run hold columns 0 to 7 in their first nibbles, and so on.
 struct Int4Codes {
+  using Operands = Singles;
   static constexpr int kRunBytes = kRun / 2, kHalves = kRunBytes / 2;
 
-  static constexpr uint32_t place(int vector) { return 1 << vector * kLanes / kHalves * 4; }
+  // The unit of each lane's nibble, and its reciprocal.
+  static U32 place(int vector) { return (U32{} + 1) << shift(vector); }
+  static F32 over_place(int vector) { return F32((127 - shift(vector)) << 23); }
+  static U32 shift(int vector) { return U32(lane_numbers() + vector * kLanes) / kHalves * 4; }
 
   // Masks each code where it lies, which saves a shift and leaves it multiplied by its place().
   static void read_in_place(const uint8_t* from, Run& to) {
 #pragma GCC unroll 8
     for (int i = 0; i < kRunVectors; ++i) {
-      const U32 halves = extend(load_bits<U16>(from + i * kLanes % kHalves * 2));
-      to[i] = to_float(I32(halves & 15 * place(i)));
+      to[i] = to_float(I32(load_halves(from, i) & 15 * place(i)));
     }
   }
 
@@ -70,7 +77,7 @@ struct Int4Codes {
     read_in_place(from, to);
 #pragma GCC unroll 8
     for (int i = 0; i < kRunVectors; ++i) {
-      to[i] = multiply_add(to[i], splat(1.0f / place(i)), splat(-zero)) * scale;
+      to[i] = multiply_add(to[i], over_place(i), splat(-zero)) * scale;
     }
   }
 };
@@ -78,8 +85,8 @@ struct Int4Codes {
 // The scales and zero points of a panel.
 struct Groups {
   int shift = 0;  // run i is in group i >> shift
-  alignas(F32) float scales[kPanelDepth / kRun][kPanelRows];
-  alignas(F32) float zeros[kPanelDepth / kRun][kPanelRows];
+  alignas(F32) float scales[kPanelDepth / kRun][max(kPanelRows, kLanes)];
+  alignas(F32) float zeros[kPanelDepth / kRun][max(kPanelRows, kLanes)];
 };
 
 // Calls body(i, group) for the panel's i-th group, which is `group` of the weight.
@@ -116,13 +123,6 @@ inline void read_fp8_groups(const Panel& panel, float factor, Groups& groups) {
   });
 }
 
-template <class T>
-F32 rounded_to(F32 v) {
-  T lanes[kLanes];
-  store(lanes, v);
-  return load(lanes);
-}
-
 inline void read_int4_groups(const Panel& panel, Groups& groups) {
   constexpr uint32_t kDefaultZeros = 0x88888888;
   const Weight& weight = panel.weight;
@@ -138,13 +138,13 @@ inline void read_int4_groups(const Panel& panel, Groups& groups) {
         prefetch_next_line(zeros);
         word = *zeros;
       }
-      for (int j = 0; j < kPanelRows; j += kLanes) {
-        F32 v = load(scales + j);
-        if (rounds) v = panel.type == Float::f16 ? rounded_to<F16>(v) : rounded_to<BF16>(v);
+      for_lanes(kPanelRows, [&](int j, auto count) {
+        F32 v = load(scales + j, count);
+        if (rounds) v = panel.type == Float::f16 ? rounded_to(F16{}, v) : rounded_to(BF16{}, v);
         store(groups.scales[i] + j, v);
         store(groups.zeros[i] + j,
-              to_float(I32((U32{} + word) >> U32(lane_numbers() + j) * 4 & 15)));
-      }
+              to_float(I32((U32{} + word) >> U32(lane_numbers() + j) % kPanelRows * 4 & 15)));
+      });
     });
   });
 }
@@ -153,12 +153,12 @@ inline void read_mxfp4_groups(const Panel& panel, Groups& groups) {
   for_groups(panel, kRunShift, groups, [&](int64_t i, int64_t group) {
     const uint8_t* exponents = scales_of<uint8_t>(panel, panel.first_row, group);
     prefetch_next_line(exponents);
-    for (int j = 0; j < kPanelRows; j += kLanes) {
+    for_lanes(kPanelRows, [&](int j, auto count) {
       // The first bit of the fraction turns 0 into 2^-127, and infinity into NaN.
-      const U32 exponent = extend(load_bits<U8>(exponents + j));
+      const U32 exponent = extend(load_bits<U8>(exponents + j, count));
       const U32 is_edge = U32((exponent == 0) | (exponent == 255));
       store(groups.scales[i] + j, F32(exponent << 23 | (is_edge & 1 << 22)));
-    }
+    });
   });
 }
 

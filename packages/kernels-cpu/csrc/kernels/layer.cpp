@@ -29,14 +29,16 @@ class Worker {
       : layer_(layer), bias_stride_(bias_stride), k_(k), work_(work) {}
 
   void run(const LoraBatch& batch, int64_t first_row, int64_t rows) {
-    const Weight& weight = layer_.weight;
+    Weight weight = layer_.weight;
+    const bool pairs = multiplies_pairs(layer_);
+    if (pairs) weight.columns /= 2;
     const int64_t expert = batch.tokens->adapter;
     const TokenRows sums = {work_.sums, round_up(rows, kPanelRows)};
     __builtin_memset(sums.data, 0, batch.size * sums.stride * sizeof(float));
 
     // Under batch invariance, no group counts as small.
     const bool folds = weight.format == WeightFormat::int4 && batch.group_size <= kMaxFoldedTokens;
-    const auto multiply_panel = folds ? multiply_folded : multiply;
+    const auto multiply_panel = folds ? multiply_folded : pairs ? multiply_pairs : multiply;
 
     // As many columns as fit. For few tokens that is all, so the weights are read in their order.
     const int64_t input_rows = folds ? 2 * batch.size : batch.size;
@@ -47,7 +49,12 @@ class Worker {
       const int64_t size = min(span, weight.columns - first);
       if (size < weight.columns || widened_ != &batch) {
         for (int64_t i = 0; i < batch.size; ++i) {
-          widen_input(inputs[i], layer_, expert, batch.tokens[i].row / k_, first, size);
+          const int64_t token = batch.tokens[i].row / k_;
+          if (pairs) {
+            copy_pairs(inputs[i], layer_, token, first, size);
+          } else {
+            widen_input(inputs[i], layer_, expert, token, first, size);
+          }
           if (folds) fold_inputs(weight, inputs[i], inputs[batch.size + i], size);
         }
         widened_ = &batch;

@@ -2,6 +2,7 @@
 
 #include "kernels/fp8.h"
 #include "simd/fp8_decoder.h"
+#include "simd/operands.h"
 #include "threads.h"
 
 namespace llm_kernels::cpu::LLM_KERNELS_ISA {
@@ -16,9 +17,9 @@ void widen_codes(float* to, const LinearArgs& layer, int64_t token, int64_t firs
     const float scale =
         scales.data[token * scales.token_stride + (first + i) / kFp8Block * stride] *
         decoder.factor;
-    for (int64_t j = i; j < min(i + kFp8Block, size); j += kLanes) {
-      store(to + j, decoder.load_one(codes + j, All{}) * scale);
-    }
+    for_lanes(min(kFp8Block, size - i), [&](int64_t j, auto count) {
+      store(to + i + j, decoder.load_one(codes + i + j, count) * scale);
+    });
   }
 }
 
@@ -37,6 +38,10 @@ void widen_in_order(float* to, const LinearArgs& layer, int64_t token, const int
       widen(to + first, {gathered, 0}, layer.type, 0, 0, count);
     }
   });
+}
+
+void pad_to_run(float* row, int64_t size) {
+  for (int64_t i = size; i < round_up(size, kRun); ++i) row[i] = 0;
 }
 
 }  // namespace
@@ -77,7 +82,17 @@ void widen_input(float* to, const LinearArgs& layer, int64_t expert, int64_t tok
   } else {
     widen(to, layer.input, layer.type, token, first, size);
   }
-  for (int64_t i = size; i < round_up(size, kRun); ++i) to[i] = 0;
+  pad_to_run(to, size);
+}
+
+bool multiplies_pairs(const LinearArgs& layer) {
+  return layer.weight.format == WeightFormat::plain &&
+         takes_pairs(layer.type, layer.weight.columns);
+}
+
+void copy_pairs(float* to, const LinearArgs& layer, int64_t token, int64_t first, int64_t size) {
+  read_operands<Pairs>(to, row_of<BF16>(layer.input, token) + 2 * first, size);
+  pad_to_run(to, size);
 }
 
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA

@@ -58,9 +58,11 @@ Weight slab_of(const Weight& weight, int64_t expert, int64_t first, int64_t rows
 // An fp8 weight's values do not fit bf16.
 bool suits_torch(const LinearArgs& layer, const LoraBatch& batch, const Context& context) {
   const bool plain = layer.weight.format == WeightFormat::plain;
+  const int64_t min_tokens = multiplies_pairs(layer) ? kMinTokensToBeatPairs
+                             : plain                 ? kMinPlainTokens
+                                                     : kMinDecodedTokens;
   return layer.type == Float::bf16 && !layer.weight.is_fp8() && layer.weight.columns > 0 &&
-         batch.group_size >= (plain ? kMinPlainTokens : kMinDecodedTokens) &&
-         !context.batch_invariant && has_bf16_products();
+         batch.group_size >= min_tokens && !context.batch_invariant && has_bf16_products();
 }
 
 void multiply_with_torch(const LinearArgs& layer, int64_t bias_stride, const Routes& routes,

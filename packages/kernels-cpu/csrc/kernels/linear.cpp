@@ -3,6 +3,8 @@
 #include "dispatch.h"
 #include "kernels/activation.h"
 #include "kernels/layer.h"
+#include "kernels/layer_input.h"
+#include "kernels/layer_torch.h"
 #include "scalar.h"
 
 namespace llm_kernels::cpu::LLM_KERNELS_ISA {
@@ -14,7 +16,8 @@ constexpr int64_t kMinTorchTokens = 5;
 
 bool torch_is_faster(const LinearArgs& args) {
   return args.weight.format == WeightFormat::plain && args.type == Float::bf16 &&
-         args.tokens >= kMinTorchTokens && has_bf16_products();
+         args.tokens >= (multiplies_pairs(args) ? kMinTokensToBeatPairs : kMinTorchTokens) &&
+         has_bf16_products();
 }
 
 void multiply(const LinearArgs& args, Context& context) {

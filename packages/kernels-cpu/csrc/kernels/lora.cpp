@@ -11,13 +11,16 @@ namespace {
 // Smaller batches would spend too much of their time on packing weights.
 constexpr int64_t kMinRows = 8 * kTileRows;
 
+// A cache line of fp32 results.
+constexpr int64_t kMinColumns = 16;
+
 bool has_adapter(const LoraBatch& batch) { return batch.tokens->adapter != kNoAdapter; }
 
 // The widest block that still gives each thread a task.
 int64_t block_width(const Product& product, int64_t batches, int64_t threads) {
   const int64_t blocks =
       max(ceil_div(product.columns, max_columns(product)), ceil_div(threads, batches));
-  return max(round_up(ceil_div(product.columns, blocks), kPanel), kPanel);
+  return max(round_up(ceil_div(product.columns, blocks), kMinColumns), kMinColumns);
 }
 
 }  // namespace

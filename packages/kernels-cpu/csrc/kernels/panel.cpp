@@ -7,12 +7,14 @@
 namespace llm_kernels::cpu::LLM_KERNELS_ISA {
 namespace {
 
-// The register tile: its 12 sums, 3 inputs and 1 vector of weights fit 16 registers.
-constexpr int kTileRows = 4, kTileTokens = 3;
+// The register tile. Its 12 sums, 3 inputs and 1 vector of weights fit 16 registers, and with 6
+// tokens they fit 32.
+constexpr int kTileRows = 4, kTileTokens = 3 * kRegisters / 16;
 
-// A decoder leaves registers for two tokens. Decoding anew for each pair pays only for plain
-// weights, whose loads then overlap the arithmetic (Zen 5, 4096 by 4096).
-constexpr int64_t kMaxDirectTokens = 2, kMaxDirectPlainTokens = 8;
+// The tokens that a decoder leaves registers for. Decoding anew for each such group pays only for
+// plain weights, whose loads then overlap the arithmetic (Zen 5, 4096 by 4096).
+constexpr int kDirectTokens = kRegisters / 8;
+constexpr int64_t kMaxDirectPlainTokens = 4 * kDirectTokens;
 
 // The rows of a panel that one register tile takes.
 struct TileRows {
@@ -47,45 +49,56 @@ struct TileRows {
 
 template <int kTokens, class Body>
 [[gnu::always_inline]] inline void for_tile(Body body) {
-#pragma GCC unroll 12
+#pragma GCC unroll 24
   for (int i = 0; i < kTokens * kTileRows; ++i) body(i % kTokens, i / kTokens);
 }
 
-template <int kTokens>
+template <class Operands, int kTokens>
 [[gnu::always_inline]] inline void add_run(const Run& weights, TokenRows inputs, int64_t run,
                                            int row, F32 (&dots)[kTokens][kTileRows]) {
-#pragma GCC unroll 16
+#pragma GCC unroll 32
   for (int i = 0; i < kRunVectors * kTokens; ++i) {
     const int vector = i / kTokens, token = i % kTokens;
     const F32 x = load(inputs[token] + run * kRun + vector * kLanes);
-    dots[token][row] = multiply_add(x, weights[vector], dots[token][row]);
+    dots[token][row] = Operands::multiply_add(x, weights[vector], dots[token][row]);
   }
 }
 
 template <int kTokens>
 [[gnu::always_inline]] inline void add_sums(const F32 (&dots)[kTokens][kTileRows], TokenRows sums) {
   using Quad = float __attribute__((vector_size(kTileRows * sizeof(float))));
-#pragma GCC unroll 3
-  for (int token = 0; token < kTokens; ++token) {
+  constexpr int kTogether = kLanes / kTileRows;  // tokens whose totals fill a vector
+#pragma GCC unroll 6
+  for (int first = 0; first < kTokens; first += kTogether) {
     F32 all[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes; ++i) all[i] = dots[token][i % kTileRows];
-    const F32 totals = sum_each(all);
-    store_bits(sums[token], load_bits<Quad>(sums[token]) + load_bits<Quad>(&totals), kTileRows);
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      all[i] = dots[min(first + i / kTileRows, kTokens - 1)][i % kTileRows];
+    }
+    float totals[kLanes];
+    store(totals, sum_each(all));
+#pragma GCC unroll 4
+    for (int i = 0; i < kTogether; ++i) {
+      if (first + i == kTokens) break;
+      float* to = sums[first + i];
+      store_bits(to, load_bits<Quad>(to) + load_bits<Quad>(totals + i * kTileRows));
+    }
   }
 }
 
+// This is one of `passes` over the same rows. They share the prefetches evenly, so that memory is
+// busy throughout.
 template <int kTokens, class Format>
 [[gnu::noinline]] void multiply_directly(Format format, const TileRows& rows, int64_t runs,
-                                         TokenRows inputs, TokenRows sums) {
+                                         int pass, int passes, TokenRows inputs, TokenRows sums) {
   F32 dots[kTokens][kTileRows] = {};
-  for (int64_t run = 0; run < runs; ++run) {
-    rows.prefetch<Format>(run);
+  for (int64_t run = 0, due = pass; run < runs; ++run) {
+    if (run == due) rows.prefetch<Format>(run), due += passes;
 #pragma GCC unroll 4
     for (int row = 0; row < kTileRows; ++row) {
       Run weights;
       rows.decode(format, row, run, weights);
-      add_run(weights, inputs, run, row, dots);
+      add_run<typename Format::Operands>(weights, inputs, run, row, dots);
     }
   }
   add_sums(dots, sums);
@@ -111,7 +124,7 @@ template <int kTokens>
       for (int row = 0; row < kTileRows; ++row) {
         Run codes;
         Int4Codes::read_in_place(rows.codes[row] + run * Int4Codes::kRunBytes, codes);
-        add_run(codes, inputs, run, row, parts);
+        add_run<Singles>(codes, inputs, run, row, parts);
       }
     } while (++run < end);
     for_tile<kTokens>([&](int token, int row) {
@@ -153,27 +166,30 @@ template <class Format>
   }
 }
 
-template <int kTokens>
+template <int kTokens, class Operands>
 [[gnu::noinline]] void multiply_tile(const Decoded& weights, int64_t runs, TokenRows inputs,
                                      TokenRows sums) {
   F32 dots[kTokens][kTileRows] = {};
   for (int64_t i = 0; i < runs * kRunVectors; ++i) {
     for_tile<kTokens>([&](int token, int row) {
       const F32 x = load(inputs[token] + i * kLanes);
-      dots[token][row] = multiply_add(x, weights[i][row], dots[token][row]);
+      dots[token][row] = Operands::multiply_add(x, weights[i][row], dots[token][row]);
     });
   }
   add_sums(dots, sums);
 }
 
+template <class Operands>
 void multiply_tiles(const Decoded& weights, int64_t runs, int64_t tokens, TokenRows inputs,
                     TokenRows sums) {
-  constexpr decltype(&multiply_tile<1>) kKernels[kTileTokens] = {multiply_tile<1>, multiply_tile<2>,
-                                                                 multiply_tile<3>};
   for (int64_t token = 0; token < tokens;) {
-    // One token has too few sums to hide their latency, so 4 are cut into 2 and 2.
-    const int64_t left = tokens - token, count = left == 4 ? 2 : min(left, kTileTokens);
-    kKernels[count - 1](weights, runs, inputs.from(token), sums.from(token));
+    // One token has too few sums to hide their latency, so it does not go last alone.
+    const int64_t left = tokens - token;
+    const int64_t count = left == kTileTokens + 1 ? kTileTokens - 1 : min(left, kTileTokens);
+    with_size<kTileTokens>(count, [&](auto size) {
+      multiply_tile<decltype(size)::value, Operands>(weights, runs, inputs.from(token),
+                                                     sums.from(token));
+    });
     token += count;
   }
 }
@@ -199,19 +215,21 @@ void multiply(Format format, const Panel& panel, const Groups& groups, int64_t t
               TokenRows inputs, TokenRows panel_sums) {
   const int64_t depth = panel.depth(), runs = ceil_div(depth, kRun);
   const bool plain = panel.weight.format == WeightFormat::plain;
-  const bool direct = tokens <= (plain ? kMaxDirectPlainTokens : kMaxDirectTokens) &&
+  const bool direct = tokens <= (plain ? kMaxDirectPlainTokens : kDirectTokens) &&
                       !is_partial<Format>(depth % kRun);
   for_tiles(panel, Format::kRunBytes, groups, [&](const TileRows& rows) {
     const TokenRows sums = {panel_sums.data + rows.first, panel_sums.stride};
     if (!direct) {
       alignas(kCacheLine) Decoded decoded;
       decode_rows(format, rows, depth, decoded);
-      return multiply_tiles(decoded, runs, tokens, inputs, sums);
+      return multiply_tiles<typename Format::Operands>(decoded, runs, tokens, inputs, sums);
     }
-    for (int64_t i = 0; i < tokens; i += 2) {
-      const auto kernel =
-          i + 1 < tokens ? multiply_directly<2, Format> : multiply_directly<1, Format>;
-      kernel(format, rows, runs, inputs.from(i), sums.from(i));
+    for (int pass = 0, passes = ceil_div(tokens, kDirectTokens); pass < passes; ++pass) {
+      const int64_t i = pass * kDirectTokens;
+      with_size<kDirectTokens>(tokens - i, [&](auto size) {
+        multiply_directly<decltype(size)::value>(format, rows, runs, pass, passes, inputs.from(i),
+                                                 sums.from(i));
+      });
     }
   });
 }
@@ -224,7 +242,8 @@ void decode_to_bf16(Format format, const Panel& panel, const Groups& groups, con
     decode_rows(format, rows, depth, decoded);
     for (int row = 0; row < kTileRows; ++row) {
       BF16* values = row_of<BF16>(to, rows.first + row);
-      for (int64_t i = 0; i < depth / kLanes; ++i) store(values + i * kLanes, decoded[i][row]);
+      for_lanes(depth,
+                [&](int64_t i, auto count) { store(values + i, decoded[i / kLanes][row], count); });
     }
   });
 }
@@ -252,6 +271,11 @@ void multiply(const Panel& panel, int64_t tokens, TokenRows inputs, TokenRows su
   }
 }
 
+void multiply_pairs(const Panel& panel, int64_t tokens, TokenRows inputs, TokenRows sums) {
+  Groups groups;
+  multiply(Plain<float, Pairs>{}, panel, groups, tokens, inputs, sums);
+}
+
 void fold_inputs(const Weight& weight, float* inputs, float* group_sums, int64_t size) {
   const int64_t group_size = min(int64_t{1} << weight.group_shift, kPanelDepth);
   for (int64_t first = 0; first < size; first += group_size) {
@@ -261,7 +285,7 @@ void fold_inputs(const Weight& weight, float* inputs, float* group_sums, int64_t
       for (int i = 0; i < kRunVectors; ++i) {
         const F32 x = load(run + i * kLanes);
         sum += x;
-        store(run + i * kLanes, x * (1.0f / Int4Codes::place(i)));
+        store(run + i * kLanes, x * Int4Codes::over_place(i));
       }
     }
     store(group_sums + first, sum);

@@ -37,6 +37,9 @@ struct TokenRows {
 // tree. So a token's bits do not depend on the other tokens, or on how many there are.
 void multiply(const Panel& panel, int64_t tokens, TokenRows inputs, TokenRows sums);
 
+// As multiply(), in Pairs. A plain bf16 weight counts as one of fp32 with half the columns.
+void multiply_pairs(const Panel& panel, int64_t tokens, TokenRows inputs, TokenRows sums);
+
 // For few tokens, int4 is 1.5 times as fast if part of its decoding is folded into the inputs (Zen
 // 5, 4096 by 4096). The sums then have another order, and an infinite input gives NaN.
 constexpr int64_t kMaxFoldedTokens = 4;

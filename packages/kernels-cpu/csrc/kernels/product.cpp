@@ -1,5 +1,6 @@
 #include "kernels/product.h"
 
+#include "simd/operands.h"
 #include "threads.h"
 
 namespace llm_kernels::cpu::LLM_KERNELS_ISA {
@@ -26,22 +27,32 @@ struct WeightRows {
   }
 };
 
-void write_row(const Block& block, int64_t row, const float* sums) {
+// Finishes `width` columns from `column` for some rows, whose sums lie `stride` apart.
+template <class Operands, class Width>
+[[gnu::noinline]] void write_rows(const Block& block, int64_t first_row, int64_t rows,
+                                  int64_t column, Width width, const float* sums, int64_t stride) {
   with_type(block.out_type, [&](auto element) {
-    auto* out = row_of<decltype(element)>(block.out, block.tokens[row].row) + block.first_column;
-    const float scale = block.scale;
-    const bool accumulate = block.accumulate;
-    for_lanes(block.width, [=](int64_t i, auto count) {
-      const F32 v = load(sums + i) * scale;
-      store(out + i, accumulate ? v + load(out + i, count) : v, count);
-    });
+    const Matrix outs = block.out;
+    const LoraToken* tokens = block.tokens + first_row;
+    const int64_t first = block.first_column + column;
+    const auto write = [=, scale = block.scale](auto finish) {
+      for (int64_t row = 0; row < rows; ++row) {
+        auto* out = row_of<decltype(element)>(outs, tokens[row].row) + first;
+        for_lanes(width, [=](int64_t i, auto count) {
+          const F32 v = load(sums + row * stride + i) * scale;
+          Operands::write(out + i, finish(v, out + i, count), count);
+        });
+      }
+    };
+    if (!block.accumulate) return write([](F32 v, auto*, auto) { return v; });
+    write([](F32 v, auto* out, auto count) { return v + load(out, count); });
   });
 }
 
 // Few tokens: dot products straight from the weights, kLanes columns at a time.
 template <class Input, class Weight>
 void multiply_directly(const Block& block) {
-  float sums[kMinPackedTokens - 1][kMaxColumns];
+  float sums[(kMinPackedTokens - 1) * kMaxColumns];
   const Input* inputs[kMinPackedTokens - 1];
   for (int64_t row = 0; row < block.rows; ++row) {
     inputs[row] = row_of<Input>(block.input, block.input_row(row));
@@ -53,48 +64,63 @@ void multiply_directly(const Block& block) {
       F32 dots[kLanes] = {};
       for_lanes(block.depth, [&](int64_t i, auto count) __attribute__((always_inline)) {
         const F32 x = load(input + i, count);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (int j = 0; j < kLanes; ++j) {
           dots[j] = multiply_add(x, load(weights.rows[j] + i, count), dots[j]);
         }
       });
-      store(sums[row] + column, sum_each(dots));
+      store(sums + row * kMaxColumns + column, sum_each(dots));
     }
   }
-  for (int64_t row = 0; row < block.rows; ++row) write_row(block, row, sums[row]);
+  write_rows<Singles>(block, 0, block.rows, 0, block.width, sums, kMaxColumns);
 }
 
-// Lays `depth` weights of each column out as fp32 [panel][depth][kPanel].
-template <class T>
+// The vectors of the panel that starts at `column`. Only the last has fewer than kTileVectors.
+int64_t vectors_at(const Block& block, int64_t column) {
+  return min(ceil_div(block.width - column, kLanes), kTileVectors);
+}
+
+// Lays `depth` lanes of each column's weights out as [panel][depth][the panel's columns].
+template <class Operands, class T>
 void pack(const Block& block, int64_t first, int64_t depth, float* packed) {
-  for (int64_t column = 0; column < round_up(block.width, kPanel); column += kLanes) {
+  for (int64_t column = 0; column < block.width; column += kLanes) {
     const WeightRows<T> weights(block, column);
-    float* to = packed + column / kPanel * kPanel * depth + column % kPanel;
+    const int64_t panel = column / kPanel * kPanel, stride = vectors_at(block, panel) * kLanes;
+    float* to = packed + panel * depth + (column - panel);
     for_lanes(depth, [&](int64_t i, auto count) __attribute__((always_inline)) {
       F32 square[kLanes];
-#pragma GCC unroll 8
-      for (int j = 0; j < kLanes; ++j) square[j] = load(weights.rows[j] + first + i, count);
+#pragma GCC unroll 16
+      for (int j = 0; j < kLanes; ++j) {
+        square[j] = Operands::read(weights.rows[j] + (first + i) * Operands::kPerLane, count);
+      }
       transpose(square);
-      for (int j = 0; j < count; ++j) store(to + (i + j) * kPanel, square[j]);
+#pragma GCC unroll 16
+      for (int j = 0; j < kLanes; ++j) {
+        if (j < count) store(to + (i + j) * stride, square[j]);
+      }
     });
   }
 }
 
-// Memory that will be needed next. Tokens lie too far apart for the processor to foresee it, so the
-// tile loop asks for it, a line of each row at a time.
+// Memory that the next tile of tokens needs. Tokens lie too far apart for the processor to foresee
+// it, so the tile loop asks for it, `stride` bytes of each row at a time.
 struct Lookahead {
   const char* rows[kTileRows];
-  int64_t bytes, done;
+  int64_t bytes, stride, due, done;
 
   void step() {
-    if (done >= bytes) return;
-    for (const char* row : rows) __builtin_prefetch(row + done, 0, 2);
-    done += kCacheLine;
+    for (due = min(due + stride, bytes); done < due; done += kCacheLine) {
+#pragma GCC unroll 6
+      for (const char* row : rows) __builtin_prefetch(row + done, 0, 2);
+    }
   }
 };
 
+// The tile loop takes a step after this many lanes of depth.
+constexpr int64_t kLanesPerStep = 16;
+
 Lookahead look_at(const Block& block, const Matrix& matrix, Float type, int64_t slots,
-                  int64_t first_row, int64_t column, int64_t size) {
+                  int64_t first_row, int64_t column, int64_t size, int64_t steps) {
   Lookahead ahead = {};
   with_type(type, [&](auto element) {
     for (int i = 0; i < kTileRows; ++i) {
@@ -103,69 +129,94 @@ Lookahead look_at(const Block& block, const Matrix& matrix, Float type, int64_t 
     }
     ahead.bytes = size * sizeof(element);
   });
+  ahead.stride = ceil_div(ahead.bytes, max(steps, 1));
   return ahead;
 }
 
-// sums[kRows][width] (+)= inputs[kRows][depth] @ packed, where `width` is whole panels.
-template <int kRows>
-void multiply_tiles(const Workspace& work, int64_t depth, int64_t width, bool add, float* sums,
-                    Lookahead& ahead) {
-  constexpr int64_t kStepsPerLine = 16;
-  const float* weights = work.weights;
-  for (int64_t column = 0; column < width; column += kPanel) {
-    F32 left[kRows] = {}, right[kRows] = {};
-    for (int64_t i = 0; i < depth;) {
-      ahead.step();
-      for (const int64_t end = min(i + kStepsPerLine, depth); i < end; ++i, weights += kPanel) {
-        const F32 low = load(weights), high = load(weights + kLanes);
-#pragma GCC unroll 8
-        for (int row = 0; row < kRows; ++row) {
-          const F32 x = splat(work.inputs[row * kMaxDepth + i]);
-          left[row] = multiply_add(x, low, left[row]);
-          right[row] = multiply_add(x, high, right[row]);
-        }
-      }
-    }
-#pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) {
-      float* to = sums + row * width + column;
-      store(to, add ? left[row] + load(to) : left[row]);
-      store(to + kLanes, add ? right[row] + load(to + kLanes) : right[row]);
+// Up to kTileRows tokens by `depth` lanes.
+struct Inputs {
+  const char* rows[kTileRows];
+  int64_t depth;
+};
+
+// sums[kRows][kPanel] (+)= inputs @ weights, in the first kVectors of each row.
+template <class Operands, int kRows, int kVectors>
+[[gnu::noinline]] void multiply_tile(const Inputs& inputs, const float* weights, float* sums,
+                                     bool add, Lookahead& ahead) {
+  const auto for_tile = [](auto body) __attribute__((always_inline)) {
+#pragma GCC unroll 24
+    for (int i = 0; i < kRows * kVectors; ++i) body(i / kVectors, i % kVectors);
+  };
+  F32 dots[kRows][kVectors] = {};
+  for (int64_t i = 0, depth = inputs.depth; i < depth;) {
+    ahead.step();
+    for (const int64_t end = min(i + kLanesPerStep, depth); i < end; ++i) {
+      for_tile([&](int row, int v) {
+        const F32 x = splat(load_bits<float>(inputs.rows[row] + i * sizeof(float)));
+        dots[row][v] = Operands::multiply_add(x, load(weights + v * kLanes), dots[row][v]);
+      });
+      weights += kVectors * kLanes;
     }
   }
+  const auto at = [=](int row, int v) { return sums + row * kPanel + v * kLanes; };
+  if (add) for_tile([&](int row, int v) { dots[row][v] += load(at(row, v)); });
+  for_tile([&](int row, int v) { store(at(row, v), dots[row][v]); });
 }
 
-constexpr decltype(&multiply_tiles<1>) kTileKernels[kTileRows] = {
-    multiply_tiles<1>, multiply_tiles<2>, multiply_tiles<3>,
-    multiply_tiles<4>, multiply_tiles<5>, multiply_tiles<6>};
+// The lanes from `first` of some rows. Those that hold operands already are read where they lie.
+template <class Operands, class T>
+Inputs read_inputs(const Block& block, int64_t first_row, int64_t rows, int64_t first,
+                   int64_t depth, Workspace& work) {
+  constexpr bool kInPlace = sizeof(T) * Operands::kPerLane == sizeof(float);
+  Inputs inputs = {{}, depth};
+  for (int64_t i = 0; i < rows; ++i) {
+    const T* row = row_of<T>(block.input, block.input_row(first_row + i));
+    row += first * Operands::kPerLane;
+    float* copy = work.inputs + i * kMaxDepth;
+    if (!kInPlace) read_operands<Operands>(copy, row, depth);
+    inputs.rows[i] = kInPlace ? reinterpret_cast<const char*>(row) : reinterpret_cast<char*>(copy);
+  }
+  return inputs;
+}
 
-// Many tokens: the weights are converted and transposed once, kMaxDepth deep, and every kTileRows
-// tokens then pass over them. A deeper product keeps the sums of all rows between passes.
+// Many tokens: the weights are converted and transposed once, kMaxDepth lanes deep, and every
+// kTileRows tokens then pass over them. A deeper product keeps the sums of all rows between passes.
+template <class Operands, class Weight>
 void multiply_packed(const Block& block, Workspace& work) {
-  const int64_t width = round_up(block.width, kPanel);
-  const bool deep = block.depth > kMaxDepth;
+  constexpr int kPerLane = Operands::kPerLane;
+  const int64_t lanes = block.depth / kPerLane, panels = ceil_div(block.width, kPanel);
+  const auto read =
+      block.input_type == Float::f32 ? read_inputs<Operands, float> : read_inputs<Operands, Weight>;
   int64_t first = 0;
   do {
-    const int64_t depth = min(kMaxDepth, block.depth - first);
-    with_type(block.weight_type,
-              [&](auto element) { pack<decltype(element)>(block, first, depth, work.weights); });
+    const int64_t depth = min(kMaxDepth, lanes - first);
+    const int64_t steps = panels * ceil_div(depth, kLanesPerStep);
+    pack<Operands, Weight>(block, first, depth, work.weights);
     for (int64_t row = 0; row < block.rows; row += kTileRows) {
-      const int64_t rows = min(kTileRows, block.rows - row);
-      for (int64_t i = 0; i < rows; ++i) {
-        widen(work.inputs + i * kMaxDepth, block.input, block.input_type, block.input_row(row + i),
-              first, depth);
+      const int64_t rows = min(kTileRows, block.rows - row), next = row + rows;
+      const Inputs inputs = read(block, row, rows, first, depth, work);
+      Lookahead ahead = block.depth > block.columns
+                            ? look_at(block, block.input, block.input_type, block.slots, next,
+                                      first * kPerLane, depth * kPerLane, steps)
+                            : look_at(block, block.out, block.out_type, 1, next, block.first_column,
+                                      block.width, steps);
+      for (int64_t column = 0; column < block.width; column += kPanel) {
+        float* sums = work.sums + (lanes > kMaxDepth ? column * kMaxRows + row * kPanel : 0);
+        with_size<kTileRows>(rows, [&](auto height) {
+          with_size<kTileVectors>(vectors_at(block, column), [&](auto vectors) {
+            multiply_tile<Operands, decltype(height)::value, decltype(vectors)::value>(
+                inputs, work.weights + column * depth, sums, first > 0, ahead);
+          });
+        });
+        if (first + depth < lanes) continue;
+        const auto write = [&](auto width) {
+          write_rows<Operands>(block, row, rows, column, width, sums, kPanel);
+        };
+        column + kPanel <= block.width ? write(Constant<kPanel>{}) : write(block.width - column);
       }
-      Lookahead ahead =
-          block.depth > block.columns
-              ? look_at(block, block.input, block.input_type, block.slots, row + rows, first, depth)
-              : look_at(block, block.out, block.out_type, 1, row, block.first_column, block.width);
-      float* sums = work.sums + (deep ? row * width : 0);
-      kTileKernels[rows - 1](work, depth, width, first > 0, sums, ahead);
-      if (first + depth < block.depth) continue;
-      for (int64_t i = 0; i < rows; ++i) write_row(block, row + i, sums + i * width);
     }
     first += depth;
-  } while (first < block.depth);
+  } while (first < lanes);
 }
 
 }  // namespace
@@ -177,9 +228,12 @@ void multiply(const Product& product, const LoraBatch& batch, int64_t first_colu
   const int64_t first_weight = adapter * product.adapter_stride + expert * product.expert_stride +
                                first_column * product.row_stride;
   const Block block = {product, batch.tokens, batch.size, first_column, columns, first_weight};
-  if (is_packed(batch)) return multiply_packed(block, *workspace);
+  if (is_packed(batch) && takes_pairs(block.weight_type, block.depth)) {
+    return multiply_packed<Pairs, BF16>(block, *workspace);
+  }
   with_type(block.weight_type, [&](auto element) {
     using T = decltype(element);
+    if (is_packed(batch)) return multiply_packed<Singles, T>(block, *workspace);
     if (block.input_type == Float::f32) return multiply_directly<float, T>(block);
     multiply_directly<T, T>(block);
   });

@@ -9,13 +9,14 @@
 
 namespace llm_kernels::cpu::LLM_KERNELS_ISA {
 
-// The register tile: its 12 sums, 2 vectors of weights and 1 input fit 16 registers.
-constexpr int kTileRows = 6;
-constexpr int kPanel = 2 * kLanes;
+// The register tile: its 12 sums, 2 vectors of weights and 1 input fit 16 registers, and twice the
+// width fits 32. More rows, often a multiple of 4 KB apart, would overflow a set of the L1 cache.
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+constexpr int kPanel = kTileVectors * kLanes;
 
 // Limits of one block, which keep a Workspace within a small L2 cache.
 constexpr int64_t kMaxRows = 32 * kTileRows;
-constexpr int64_t kMaxColumns = 512;
+constexpr int64_t kMaxColumns = 2048;
 constexpr int64_t kMaxDepth = 512;
 constexpr int64_t kMaxWeights = 64 * kMaxDepth;
 

@@ -7,7 +7,7 @@
 
 namespace llm_kernels::cpu::avx2 {
 
-constexpr int kLanes = 8;
+constexpr int kLanes = 8, kRegisters = 16;
 
 using F32 = float __attribute__((vector_size(32)));
 using I32 = int32_t __attribute__((vector_size(32)));
@@ -69,6 +69,10 @@ inline F32 sum_each(const F32 (&v)[kLanes]) {
   const F32 low = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
   const F32 high = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
   return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+}
+
+inline U32 load_halves(const void* run, int /*vector*/) {
+  return extend(U16(_mm_loadu_si128(static_cast<const __m128i*>(run))));
 }
 
 // Byte shuffles look up the two bytes of each code's value in bf16. First the codes get a byte

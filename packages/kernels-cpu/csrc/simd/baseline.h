@@ -1,15 +1,11 @@
-// The primitives of simd.h in the compiler's generic vectors, which become SSE2 or NEON.
+// The primitives of simd.h in the compiler's generic vectors, which on x86-64 become SSE2.
 #pragma once
 
 #include <cstdint>
 
-#ifdef __aarch64__
-#include <arm_neon.h>
-#endif
-
 namespace llm_kernels::cpu::baseline {
 
-constexpr int kLanes = 4;
+constexpr int kLanes = 4, kRegisters = 16;
 
 using F32 = float __attribute__((vector_size(16)));
 using I32 = int32_t __attribute__((vector_size(16)));
@@ -32,15 +28,6 @@ inline U16x2 load_signed_bytes(const void* from) {
   return __builtin_convertvector(bytes, U16x2);
 }
 
-#ifdef __aarch64__
-
-inline F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
-
-inline F32 from_f16(U16 v) { return vcvt_f32_f16(float16x4_t(v)); }
-inline U16 to_f16(F32 v) { return U16(vcvt_f16_f32(v)); }
-
-#else
-
 inline F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
 constexpr int32_t kF16Rebias = (127 - 15) << 23;
@@ -62,8 +49,6 @@ inline U16 to_f16(F32 v) {
   const U32 special = 0x7c00 | (U32(v != v) & 0x200);
   return to_u16((magnitude < 0x1p16f ? finite : special) | (U32(v) >> 16 & 0x8000));
 }
-
-#endif
 
 inline void from_f16(U16x2 v, F32* to) {
   U16 halves[2];
@@ -98,12 +83,16 @@ inline F32 sum_each(const F32 (&v)[kLanes]) {
   return (columns[0] + columns[1]) + (columns[2] + columns[3]);
 }
 
+inline U32 load_halves(const void* run, int vector) {
+  U16 halves;
+  __builtin_memcpy(&halves, static_cast<const char*>(run) + vector % 2 * 8, sizeof(halves));
+  return extend(halves);
+}
+
 inline void from_e2m1(const void* run, F32 (&to)[8]) {
-  U16 halves[2];
-  __builtin_memcpy(halves, run, sizeof(halves));
 #pragma GCC unroll 8
   for (int i = 0; i < 8; ++i) {
-    const U32 code = extend(halves[i % 2]) >> i / 2 * 4;
+    const U32 code = load_halves(run, i) >> i / 2 * 4;
     // Read as normal numbers, the subnormal codes would be 0.5 and 0.75 instead of 0 and 0.5.
     const F32 normal = F32(((code & 7) << 22) + 0x3f000000);
     to[i] = F32(U32(min(normal, normal + normal - 1.0f)) | code >> 3 << 31);

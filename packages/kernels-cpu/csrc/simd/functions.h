@@ -39,6 +39,13 @@ inline F32 sigmoid(F32 x) {
   return (x < 0.0f ? e : splat(1.0f)) / (1.0f + e);
 }
 
+// x * sigmoid(z) in fewer instructions. From z = -88.4 down the sigmoid is 0, not subnormal, since
+// 2^128 gets the bits of infinity.
+inline F32 times_sigmoid(F32 x, F32 z) {
+  const Exponential e = split_exp(-max(splat(-89.0f), min(splat(64.0f), z)));
+  return x / multiply_add(e.fraction + 1.0f, power_of_two(e.exponent), splat(1.0f));
+}
+
 // The tail beyond a is exp(-a^2 / 2) * t * p(t - 1 / 2) with t = 1 / (1 + a / 4), where p is a fit
 // of least relative error for a up to 15. Past that, the tail underflows.
 inline F32 normal_cdf(F32 x) {

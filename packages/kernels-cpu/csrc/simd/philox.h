@@ -10,10 +10,14 @@ using Words = uint64_t __attribute__((vector_size(sizeof(U32))));
 
 // The compiler would multiply all 64 bits, in three instructions.
 inline Words multiply_words(Words a, uint32_t b) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+  return Words(_mm512_mul_epu32(__m512i(a), _mm512_set1_epi64(b)));
+#elif defined(__AVX2__)
   return Words(_mm256_mul_epu32(__m256i(a), _mm256_set1_epi64x(b)));
 #elif defined(__SSE2__)
   return Words(__builtin_ia32_pmuludq128(I32(a), I32(U32{} + b)));
+#elif defined(__aarch64__)
+  return vmull_n_u32(vmovn_u64(a), b);
 #else
   return (a & 0xffffffff) * b;
 #endif
@@ -42,8 +46,10 @@ void philox(uint64_t key, uint64_t offset, uint32_t first, uint32_t* out) {
   }
   for (int v = 0; v < kVectors; ++v) {
     const Words front = (a[v] & 0xffffffff) | b[v] << 32, back = (c[v] & 0xffffffff) | d[v] << 32;
+#pragma GCC unroll 2
     for (int half = 0; half < 2; ++half) {
       Words both = {};
+#pragma GCC unroll 4
       for (int lane = 0; lane < kPerVector; lane += 2) {
         const int counter = (half * kPerVector + lane) / 2;
         both[lane] = front[counter], both[lane + 1] = back[counter];

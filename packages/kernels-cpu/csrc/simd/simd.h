@@ -7,10 +7,14 @@
 //   min(a, b), max(a, b)     b where either is NaN
 //   extend, to_u16, to_u8    change the width of values that fit
 //   from_f16, to_f16         round to nearest even; a U16x2 gives two vectors
-//   from_e2m1(run, vectors)  the values of a run of mxfp4 codes, which launch/linear.h lays out
+//   load_halves(run, i)      of a run of 4-bit codes, which launch/linear.h lays out: each lane of
+//                            its i-th vector gets the 16 bits that hold its column's code
+//   from_e2m1(run, vectors)  the values of such a run of mxfp4 codes
 //   swap_pairs(v)            exchanges lanes 2i and 2i + 1
 //   transpose(vectors)       of kLanes vectors, in place
-//   sum_each(vectors)        lane i is the sum of vector i
+//   sum_each(vectors)        lane i is the sum of vector i, added in the same order for every i
+//
+// It may also overload sum_of and largest_of.
 #pragma once
 
 #include LLM_KERNELS_ISA_HEADER
@@ -39,16 +43,19 @@ inline F32 to_float(I32 v) { return __builtin_convertvector(v, F32); }
 
 inline I32 lane_numbers() {
   I32 numbers = {};
+#pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) numbers[i] = i;
   return numbers;
 }
 
-inline float sum_of(F32 v) {
+template <class Vector>
+float sum_of(Vector v) {
   float sum = v[0];
   for (int i = 1; i < kLanes; ++i) sum += v[i];
   return sum;
 }
 
+// Either no lane is NaN, or all are.
 template <class Vector>
 auto largest_of(Vector v) {
   auto largest = v[0];
@@ -77,6 +84,25 @@ Vector load_bits(const void* from, All = {}) {
   return v;
 }
 
+template <class Vector>
+void store_bits(void* to, Vector v, All = {}) {
+  __builtin_memcpy(to, &v, sizeof(v));
+}
+
+#ifdef __AVX512F__
+
+template <class Vector>
+Vector load_bits(const void* from, int count) {
+  return load_first<Vector>(from, count * sizeof(Vector) / kLanes);
+}
+
+template <class Vector>
+void store_bits(void* to, Vector v, int count) {
+  store_first(to, v, count * sizeof(v[0]));
+}
+
+#else
+
 // Built in registers: a vector load of a buffer just filled by narrow stores would stall.
 template <class Vector>
 [[gnu::noinline]] Vector load_bits(const void* from, int count) {
@@ -91,10 +117,12 @@ template <class Vector>
   return v;
 }
 
-template <class Vector, class Count = All>
-void store_bits(void* to, Vector v, Count count = {}) {
+template <class Vector>
+void store_bits(void* to, Vector v, int count) {
   __builtin_memcpy(to, &v, count * sizeof(v[0]));
 }
+
+#endif
 
 template <class Count = All>
 F32 load(const float* from, Count count = {}) {
@@ -134,12 +162,21 @@ void store(F16* to, F32 v, Count count = {}) {
   store_bits(to, to_f16(v), count);
 }
 
+// The high half of each lane is its value in bf16.
+inline U32 carry_to_bf16(F32 v) {
+  const U32 bits = U32(v);
+  return v == v ? bits + 0x7fff + (bits >> 16 & 1) : U32{} + 0x7fc00000;
+}
+
 template <class Count = All>
 void store(BF16* to, F32 v, Count count = {}) {
-  const U32 bits = U32(v);
-  const U32 rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  store_bits(to, to_u16(v == v ? rounded : U32{} + 0x7fc0), count);
+  store_bits(to, to_u16(carry_to_bf16(v) >> 16), count);
 }
+
+// What a store and a load would give.
+inline F32 rounded_to(float, F32 v) { return v; }
+inline F32 rounded_to(F16, F32 v) { return from_f16(to_f16(v)); }
+inline F32 rounded_to(BF16, F32 v) { return F32(carry_to_bf16(v) & 0xffff0000); }
 
 // Converts `size` elements of a row to fp32. Writes whole vectors, so `to` needs room for that.
 [[gnu::noinline]] inline void widen(float* to, const Matrix& from, Float type, int64_t row,
