@@ -48,6 +48,8 @@ def audit(wheel: Path) -> tuple[str, list[str]]:
         faults = [*_fault("bundles", binaries - {own}), *_linking_faults(library, package)]
         if "-py3-none-" not in wheel.name:
             faults.append("is not tagged py3-none")
+        if not wheel.stem.endswith(f"_{(machine := elf.machine(library))}"):
+            faults.append(f"is not tagged for {machine}, which its library needs")
         if package.startswith("kernels_cuda"):
             asked = json.loads(archive.read(f"{package}/build.json"))["architectures"].split()
             built = cuda_code(library)

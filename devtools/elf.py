@@ -8,9 +8,17 @@ import tempfile
 from pathlib import Path
 from typing import Literal
 
+_MACHINES = {62: "x86_64", 183: "aarch64"}
 _FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
 _FATBIN_KINDS = {1: "compute", 2: "sm"}  # PTX and machine code
 _ARCH_SPECIFIC = 1 << 20  # the flag of code for one architecture alone, such as sm_90a
+
+
+def machine(library: Path) -> str:
+    """The processor that it was compiled for, as the end of a wheel's tag names it."""
+    with library.open("rb") as file:
+        (number,) = struct.unpack("<18xH", file.read(20))
+    return _MACHINES.get(number, f"machine {number}")
 
 
 def needed(library: Path) -> set[str]:

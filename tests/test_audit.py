@@ -1,5 +1,6 @@
 """Each check of a native wheel fails on a small library with that fault, and on no other."""
 
+import platform
 import subprocess
 import sys
 import zipfile
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from devtools.audit import audit
+
+TAG = f"py3-none-linux_{platform.machine()}"
 
 
 def compiled(path, calls=(), *flags):
@@ -22,12 +25,12 @@ def compiled(path, calls=(), *flags):
 
 @pytest.fixture
 def wheel_with(tmp_path):
-    def wheel_with(*, backend="cpu", calls=(), needs=(), flags=(), bundled=(), tag="py3-none"):
+    def wheel_with(*, backend="cpu", calls=(), needs=(), flags=(), bundled=(), tag=TAG):
         package = f"kernels_{backend}"
         needed = [compiled(tmp_path / name, (), f"-Wl,-soname,{name}") for name in needs]
         stable = ("getpid", "aoti_torch_get_data_ptr", "torch_parallel_for")
         library = compiled(tmp_path / f"lib{package}.so", (*stable, *calls), *flags, *needed)
-        path = tmp_path / f"{package}-1-{tag}-linux_x86_64.whl"
+        path = tmp_path / f"{package}-1-{tag}.whl"
         with zipfile.ZipFile(path, "w") as archive:
             archive.write(library, f"{package}/{library.name}")
             for name in bundled:
@@ -72,7 +75,11 @@ STRANGERS = "needs libraries that torch does not bring"
         ({"flags": ["-Wl,--enable-new-dtags,-rpath,/build/lib"]}, "has an rpath: /build/lib"),
         ({"flags": ["-Wl,--disable-new-dtags,-rpath,$ORIGIN"]}, "has an rpath: $ORIGIN"),
         ({"flags": ["-Wl,--defsym,launch=0"]}, "exports symbols: launch"),
-        ({"tag": "cp311-cp311"}, "is not tagged py3-none"),
+        ({"tag": TAG.replace("py3-none", "cp311-cp311")}, "is not tagged py3-none"),
+        (
+            {"tag": "py3-none-linux_riscv64"},
+            f"is not tagged for {platform.machine()}, which its library needs",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -88,4 +95,4 @@ def test_the_command_reports_on_every_wheel_and_fails_if_one_does(wheel_with, tm
     assert (done.returncode, done.stderr) == (1, "")
     assert "FAILED, 0.00 MB\n  has no library kernels_xpu/libkernels_xpu.so\n" in done.stdout
     assert "absent: FAILED, not checked\n  [Errno 2]" in done.stdout
-    assert "kernels_cpu-1-py3-none-linux_x86_64.whl: ok" in done.stdout
+    assert f"kernels_cpu-1-{TAG}.whl: ok" in done.stdout
