@@ -45,15 +45,13 @@ def encode(tokenizer: Any, text: str) -> Any:
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
 
-def baseline(options: argparse.Namespace, engine: Engine, prompts: list[list[int]]) -> Generate:
+def baseline(name: str, adapter: str | None, engine: Engine, prompts: list[list[int]]) -> Generate:
     """transformers' `generate` on one padded batch, with the engine's device and dtype."""
     # Without use_kernels=False, transformers may swap in compiled kernels from its hub.
-    model = AutoModelForCausalLM.from_pretrained(
-        options.model, dtype=engine.dtype, use_kernels=False
-    )
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=engine.dtype, use_kernels=False)
     model.generation_config = GenerationConfig()  # no stop token, penalty or sampling
-    if options.adapter:
-        model.load_adapter(options.adapter)
+    if adapter:
+        model.load_adapter(adapter)
     model.to(engine.device)
     longest = max(map(len, prompts))
     padded = [[-1] * (longest - len(prompt)) + prompt for prompt in prompts]
@@ -92,7 +90,7 @@ def main(options: argparse.Namespace) -> int:
 
     runs: list[Generate] = [generate]
     try:
-        runs.append(baseline(options, engine, prompts))
+        runs.append(baseline(options.model, options.adapter, engine, prompts))
     except ImportError as error:  # it needs another package for most quantised formats
         print(f"Leaving out transformers: {error}", file=sys.stderr)
     (our_time, ours), *others = race(runs, options.tokens)

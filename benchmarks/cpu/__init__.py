@@ -1,0 +1,1 @@
+"""Times the CPU backend beside torch, and the example engine beside transformers."""
