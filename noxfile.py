@@ -14,7 +14,17 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from devtools import ascend, compute_sanitizer, cuda, release, rocm, sanitizers, wheels, xpu
+from devtools import (
+    aarch64,
+    ascend,
+    compute_sanitizer,
+    cuda,
+    release,
+    rocm,
+    sanitizers,
+    wheels,
+    xpu,
+)
 from devtools.environment import (
     CACHE,
     TOOLCHAINS,
@@ -27,9 +37,13 @@ from devtools.environment import (
 )
 from devtools.suite import (
     BACKEND_TESTS,
+    EMULATED,
+    KERNEL_TESTS,
     SECOND_PASS,
     SHARED_COMPOSITES,
     SLOW_TO_INTERPRET,
+    SMALL,
+    has_avx512,
     selection,
 )
 
@@ -38,9 +52,6 @@ nox.options.default_venv_backend = "none"
 
 # In parallel, but a file at a time, so that the huge cases do not run at once.
 BY_FILE = ["-q", "-nauto", "--maxprocesses=4", "--dist=loadfile"]
-# For an emulated device. Tracing sees only the spec's fakes, which are the same for every backend.
-EMULATED = "not large and not compile"
-SMALL = f"{EMULATED} and not huge and not model"
 NO_GPU = (
     "No {vendor} GPU was found: the Python that runs nox must have {torch} build of torch that "
     "sees one. `nox -s build-{name}` needs neither"
@@ -101,6 +112,12 @@ def test_cpu(session: nox.Session) -> None:
 def sanitize_cpu(session: nox.Session) -> None:
     """Run the conformance suite and a long property run under AddressSanitizer and UBSan."""
     sanitizers.test_cpu(managed(session, "build", "test"))
+
+
+@nox.session(name="test-aarch64")
+def test_aarch64(session: nox.Session) -> None:
+    """Cross-build the CPU wheel for aarch64, audit it, and test its kernels under QEMU."""
+    aarch64.test(managed(session, "build"))
 
 
 @nox.session(name="test-cuda")
@@ -249,6 +266,14 @@ def test_wheels(session: nox.Session) -> None:
     environment, backend, arguments = release.built_backend(session)
     environment.run("llm-kernels", "check")
     _pytest(environment, backend, ["-m", "not model", *arguments])
+
+
+@nox.session(name="bench-cpu")
+def bench_cpu(session: nox.Session) -> None:
+    """Time the CPU backend beside torch, and the example engine beside transformers."""
+    environment = managed(session, "build", "model")
+    built = [*wheels.build_core(environment), wheels.build(environment, "kernels-cpu")]
+    wheels.install(environment, "cpu", built).module("benchmarks.cpu", *session.posargs)
 
 
 @nox.session(name="bench-cuda")
@@ -403,8 +428,11 @@ def _test_on_cpu(session: nox.Session, paths: tuple[str, ...]) -> None:
     environment = wheels.install(environment, "cpu", built)
     _pytest(environment, "cpu", session.posargs or BY_FILE, paths)
     if not session.posargs:
-        # The small cases once more, on the kernels that a processor without AVX2 gets.
-        _pytest(environment, "cpu", [*BY_FILE, "-m", SMALL], LLM_KERNELS_CPU_ISA="baseline")
+        # The small cases once more, on the kernels that older processors get.
+        small = [*BY_FILE, "-m", SMALL]
+        _pytest(environment, "cpu", small, LLM_KERNELS_CPU_ISA="baseline")
+        if has_avx512():
+            _pytest(environment, "cpu", small, KERNEL_TESTS, LLM_KERNELS_CPU_ISA="avx2")
 
 
 def _with_vllm(session: nox.Session) -> Environment:

@@ -1,7 +1,8 @@
-"""Unpacks compilers from Debian's testing release into the cache, and installs nothing.
+"""Unpacks Debian's packages into the cache, and installs nothing.
 
-Only that release has a clang that knows gfx950 and an ocloc that knows Battlemage. HIP 7 is only in
-experimental, from which apt takes nothing that is not pinned.
+They come from the testing release by default, since only that has a clang that knows gfx950 and an
+ocloc that knows Battlemage. HIP 7 is only in experimental, from which apt takes nothing that is not
+pinned.
 """
 
 import shutil
@@ -19,7 +20,14 @@ def libraries(root: Path) -> Path:
     return root / "usr" / "lib" / "x86_64-linux-gnu"
 
 
-def unpack(environment: Environment, root: Path, *packages: str, pins: str = "") -> None:
+def unpack(
+    environment: Environment,
+    root: Path,
+    *packages: str,
+    pins: str = "",
+    releases: tuple[str, ...] = _RELEASES,
+    architecture: str = "amd64",
+) -> None:
     """Fills `root` with these packages and all that they depend on. `pins` are apt_preferences."""
     mirror = _mirror()
     if mirror is None:
@@ -34,7 +42,7 @@ def unpack(environment: Environment, root: Path, *packages: str, pins: str = "")
         for folder in ("lists/partial", "archives/partial", "parts"):
             (state / folder).mkdir(parents=True)
         (state / "status").touch()
-        sources = (f"deb [signed-by={_KEYRING}] {mirror} {each} main\n" for each in _RELEASES)
+        sources = (f"deb [signed-by={_KEYRING}] {mirror} {each} main\n" for each in releases)
         (state / "sources").write_text("".join(sources))
         (state / "pins").write_text(pins)
         settings = {
@@ -44,6 +52,8 @@ def unpack(environment: Environment, root: Path, *packages: str, pins: str = "")
             "Dir::Etc::SourceList": state / "sources",
             "Dir::Etc::SourceParts": state / "parts",
             "Dir::Etc::Preferences": state / "pins",
+            "APT::Architecture": architecture,
+            "APT::Architectures": architecture,
             "APT::Sandbox::User": "root",  # apt's own user may not enter the cache
         }
         apt = ["apt-get", "-qq", *(f"-o{key}={value}" for key, value in settings.items())]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from . import wheels
 from .environment import ROOT, Environment
-from .suite import selection
+from .suite import has_avx512, selection
 
 _SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow"
 _BUILD = {
@@ -17,8 +17,10 @@ _BUILD = {
 }
 # Freed memory is held back to catch its use, which the test of threads would take for growth.
 _SUITE = ("-k", "not memory_does_not_grow")
-# By instruction set. The huge cases take minutes here, and both sets share their index arithmetic.
-_CHOSEN = {"": "not model and not compile", "baseline": "not model and not compile and not huge"}
+# By instruction set. The huge cases take minutes here, and all sets share their index arithmetic.
+_BEST = "not model and not compile"
+_OLDER = ("avx2", "baseline") if has_avx512() else ("baseline",)
+_CHOSEN = {"": _BEST} | dict.fromkeys(_OLDER, f"{_BEST} and not huge")
 _LONG_RUN = ("tests/conformance/test_properties.py", "--property-examples=100")
 
 

@@ -1,7 +1,16 @@
 """Which tests a session asks pytest for."""
 
+from pathlib import Path
+
 # The tests that every backend runs.
 BACKEND_TESTS = ("tests/conformance", "tests/test_gradients.py")
+# Those that reach every kernel, and leave out what is the same on each instruction set of a CPU.
+_KERNELS = """activation attention awq experts fp8 fp8_groups fusions grouped_topk kv_cache linear
+lora moe_align moe_sum norm properties range rotary sample topk"""
+KERNEL_TESTS = tuple(f"tests/conformance/test_{name}.py" for name in _KERNELS.split())
+# For an emulated device. Tracing sees only the spec's fakes, which are the same for every backend.
+EMULATED = "not large and not compile"
+SMALL = f"{EMULATED} and not huge and not model"
 # What is worth repeating on a backend's fallback kernels, or under a sanitizer.
 SECOND_PASS = ["-m", "not model and not huge and not compile"]
 # Sweeps over the GPU kernels' thresholds, which take minutes in Ascend's interpreter.
@@ -20,6 +29,11 @@ SHARED_COMPOSITES = (
     *(f"test_{name}.py" for name in ("experts", "linear", "packing", "sample")),
     "((linear or _experts) and (awkward_layouts or stride_of_zero or test_property))",
 )
+
+
+def has_avx512() -> bool:
+    """Whether the CPU backend passes AVX2 over here, unless it is asked for."""
+    return "avx512vl" in Path("/proc/cpuinfo").read_text().split()
 
 
 def selection(backend: str, paths: tuple[str, ...] = BACKEND_TESTS) -> tuple[str, ...]:

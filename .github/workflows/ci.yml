@@ -33,6 +33,19 @@ jobs:
         env:
           SESSION: ${{ matrix.session }}
 
+  arm:
+    name: test-cpu on aarch64
+    runs-on: ubuntu-24.04-arm
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@6d4fd22b20465ccc0f7354476588e8df7c9ca0e0 # v7.1.0
+        with:
+          python-version: "3.11"
+      - run: .ci/run test-cpu
+
   # These sessions fetch their compilers with Debian's apt and with micromamba.
   vendors:
     name: ${{ matrix.session }}

@@ -89,6 +89,38 @@ jobs:
           path: dist
           if-no-files-found: error
 
+  # Its artifact is not among dist-*, since a test session wants one wheel of each package.
+  arm:
+    name: Build and test kernels-cpu for aarch64
+    needs: pure
+    runs-on: ubuntu-24.04-arm
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@6d4fd22b20465ccc0f7354476588e8df7c9ca0e0 # v7.1.0
+        with:
+          python-version: "3.12"
+      - run: pip install cibuildwheel==4.4.0
+      - name: Build, repair and audit
+        run: cibuildwheel --config-file .github/cibuildwheel.toml --output-dir dist "$PACKAGE"
+        env:
+          PACKAGE: packages/kernels-cpu
+          CIBW_MANYLINUX_AARCH64_IMAGE: manylinux_2_28
+      - uses: actions/upload-artifact@cf430e030ddbb5b0abf93d22962f4752f3646cd9 # v7.0.2
+        with:
+          name: arm-cpu
+          path: dist
+          if-no-files-found: error
+      - uses: actions/download-artifact@9000827ccba6bdab643e8b6fd33ac0654aef8333 # v8.0.2
+        with:
+          name: dist-pure
+          path: dist
+      - run: .ci/run test-wheels -- cpu
+
   test:
     name: nox -s ${{ matrix.session }}
     needs: native
@@ -151,10 +183,11 @@ jobs:
 
   release:
     name: Create the GitHub release
-    needs: [test, devices]
+    needs: [test, arm, devices]
     # A skipped job would skip those after it, so these three state what they need.
     if: >-
       !cancelled() && github.event_name == 'push' && needs.test.result == 'success'
+      && needs.arm.result == 'success'
       && contains(fromJSON('["success", "skipped"]'), needs.devices.result)
     runs-on: ubuntu-latest
     timeout-minutes: 15
@@ -163,7 +196,7 @@ jobs:
     steps:
       - uses: actions/download-artifact@9000827ccba6bdab643e8b6fd33ac0654aef8333 # v8.0.2
         with:
-          pattern: dist-*
+          pattern: "{dist,arm}-*"
           merge-multiple: true
           path: dist
       - run: gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --generate-notes
@@ -227,7 +260,7 @@ jobs:
     steps:
       - uses: actions/download-artifact@9000827ccba6bdab643e8b6fd33ac0654aef8333 # v8.0.2
         with:
-          pattern: dist-*
+          pattern: "{dist,arm}-*"
           merge-multiple: true
           path: all
       - run: mkdir dist && mv "all/${PACKAGE//-/_}"-* dist
