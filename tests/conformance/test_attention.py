@@ -349,6 +349,25 @@ def test_query_starts_are_made_monotonic_and_clamped(rig, index_type, starts, me
         assert (lse[outside] == -INF).all()
 
 
+def test_query_starts_that_fall_among_many_sequences(rig):
+    """More sequences than a warp has lanes, of which every seventh ends ahead of its start."""
+    starts = [n - 3 * (n % 7 == 6) for n in range(71)]
+    meant = list(itertools.accumulate(starts, max))
+    batch = draw(rig, [(b - a, 5 + a) for a, b in itertools.pairwise(meant)], heads=1, kv_heads=1)
+    got = rig.run(batch.paged(rig).call(query_starts=rig.tensor(starts, torch.int32)))
+    batch.answer().assert_matches(*got)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "kv_heads"),
+    [([(1, 1400)], 1), ([(17, 1100)], 1), ([(1, 3)] * 64 + [(1, 2600)], 4)],
+    ids=["decode", "chunk", "among many"],
+)
+def test_keys_that_are_split_among_blocks(rig, lengths, kv_heads):
+    batch = draw(rig, lengths, BF16, kv_heads, kv_heads, size=32)
+    check(rig, batch, sinks=rig.normal(kv_heads) + 9)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize(
     ("lengths", "options"),

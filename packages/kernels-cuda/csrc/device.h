@@ -66,6 +66,11 @@ DEVICE LaneMask ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 DEVICE int count_lanes(LaneMask mask) { return __popc(mask); }
 DEVICE int first_lane(LaneMask mask) { return __ffs(mask) - 1; }
 
+// The lower halves of two words, or the upper ones.
+DEVICE uint32_t pair_halves(uint32_t a, uint32_t b, bool upper) {
+  return __byte_perm(a, b, upper ? 0x7632 : 0x5410);
+}
+
 DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
 DEVICE float float_of(uint32_t bits) { return __uint_as_float(bits); }
 DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
@@ -77,6 +82,7 @@ DEVICE float tanh(float value) { return tanhf(value); }
 
 DEVICE float rsqrt(float value) { return rsqrtf(value); }
 DEVICE float log(float value) { return logf(value); }
+DEVICE float log2(float value) { return __log2f(value); }
 DEVICE float log1p(float value) { return log1pf(value); }
 DEVICE float saturate(float value) { return __saturatef(value); }
 DEVICE float unfused_product(float a, float b) { return __fmul_rn(a, b); }

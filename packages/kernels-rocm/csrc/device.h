@@ -85,6 +85,11 @@ DEVICE LaneMask ballot(bool vote) { return LaneMask(__ballot(vote)); }
 DEVICE int count_lanes(LaneMask mask) { return __builtin_popcountll(mask); }
 DEVICE int first_lane(LaneMask mask) { return __builtin_ctzll(mask); }
 
+// The lower halves of two words, or the upper ones.
+DEVICE uint32_t pair_halves(uint32_t a, uint32_t b, bool upper) {
+  return __builtin_amdgcn_perm(b, a, upper ? 0x07060302 : 0x05040100);
+}
+
 DEVICE uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
 DEVICE float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -98,6 +103,7 @@ DEVICE float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
 DEVICE float fast_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
 DEVICE float fast_log2(float value) { return __builtin_amdgcn_logf(value); }
 DEVICE float log(float value) { return logf(value); }
+DEVICE float log2(float value) { return log2f(value); }
 DEVICE float log1p(float value) { return log1pf(value); }
 DEVICE float saturate(float value) { return fmin(fmax(value, 0), 1); }
 DEVICE uint64_t round_to_u64(float value) { return uint64_t(__builtin_rintf(value)); }

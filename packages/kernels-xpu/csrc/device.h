@@ -81,7 +81,8 @@ DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
   return sycl::permute_group_by_xor(lanes(), value, mask);
 }
 DEVICE uint32_t shuffle_up(uint32_t value, int by) {
-  return sycl::shift_group_right(lanes(), value, by);
+  const uint32_t shifted = sycl::shift_group_right(lanes(), value, by);
+  return int(unsigned(thread()) % kWarp) < by ? value : shifted;  // SYCL leaves these lanes open
 }
 DEVICE uint32_t warp_max(uint32_t value) {
   return sycl::reduce_over_group(lanes(), value, sycl::maximum<uint32_t>());
@@ -97,6 +98,11 @@ DEVICE LaneMask ballot(bool vote) {
 DEVICE int count_lanes(LaneMask mask) { return sycl::popcount(mask); }
 DEVICE int first_lane(LaneMask mask) { return sycl::ctz(mask); }
 
+// The lower halves of two words, or the upper ones.
+DEVICE uint32_t pair_halves(uint32_t a, uint32_t b, bool upper) {
+  return upper ? a >> 16 | (b & 0xFFFF0000) : (a & 0xFFFF) | b << 16;
+}
+
 DEVICE uint32_t bits_of(float value) { return sycl::bit_cast<uint32_t>(value); }
 DEVICE float float_of(uint32_t bits) { return sycl::bit_cast<float>(bits); }
 DEVICE float fma(float a, float b, float c) { return sycl::fma(a, b, c); }
@@ -107,6 +113,7 @@ DEVICE float exp(float value) { return sycl::exp(value); }
 DEVICE float tanh(float value) { return sycl::tanh(value); }
 DEVICE float rsqrt(float value) { return sycl::rsqrt(value); }
 DEVICE float log(float value) { return sycl::log(value); }
+DEVICE float log2(float value) { return sycl::log2(value); }
 DEVICE float log1p(float value) { return sycl::log1p(value); }
 DEVICE float saturate(float value) { return fmin(fmax(value, 0), 1); }
 DEVICE uint64_t round_to_u64(float value) { return uint64_t(sycl::rint(value)); }

@@ -1,7 +1,7 @@
 // Tiles of 16 rows, which are bound by memory. Four warps' stages are about 32 KB.
 #include "attention/mma_launch.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 namespace {
 
 template <int kChannels, int kValueChannels, int kSlices, int kKeys>
@@ -30,4 +30,4 @@ void launch_wide(const Batch& batch, bool latent, Context& context) {
   latent ? launch_mma<Latent>(batch, context) : launch_mma<Wide>(batch, context);
 }
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

@@ -1,30 +1,17 @@
-// The host's view of the attention kernels.
+// What CUDA's own attention kernels share, and the host's view of them.
 #pragma once
 
-#include "attention/output.h"
+#include "portable/attention/batch.h"
+#include "ptx/barrier.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 
-// A decode tile is one matrix instruction tall.
-constexpr int kDecodeRows = 16;
+constexpr int kSurveyBarrier = 1;
 
-struct Tiling {
-  int tile_rows, step_keys;
-  int min_part_keys;  // fewer do not repay their partial result
-  int slots;
-  int fixed_parts;
-};
-
-// Completes a batch for one kernel. Returns scratch memory for its split tiles, if it may have any.
-Partials tile_batch(Batch& batch, const Tiling& tiling, Context& context);
-
-// Follows the kernel that wrote them.
-void launch_merge(const Batch& batch, const Partials& partials, Context& context);
-
-constexpr int kMaxPrefillSize = 256, kMaxWideSize = 512, kMaxLatentSize = 576;
-
-inline int64_t head_size(const Batch& batch) {
-  return max(batch.args.cache.keys.size, batch.args.cache.values.size);
+// The block's first `threads` threads call this together, once.
+DEVICE Survey take_survey(const Batch& batch, Sequence first, Survey::Shared& shared, int threads) {
+  return Survey::take(batch, first, shared, threads,
+                      [=] { named_barrier_sync(kSurveyBarrier, threads); });
 }
 
 // For heads up to kMaxPrefillSize. Each is right for any number of queries.
@@ -35,4 +22,4 @@ void launch_prefill(const Batch& batch, Context& context);
 // For larger heads. In a latent cache, the values are the keys' first channels.
 void launch_wide(const Batch& batch, bool latent, Context& context);
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

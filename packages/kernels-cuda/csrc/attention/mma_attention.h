@@ -6,7 +6,7 @@
 #include "attention/rows.h"
 #include "ptx/mbarrier.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 
 // A block takes one work at a time. Its teams of warps divide each step's keys. A team streams its
 // own through a ring of two stages, and meets the others only to merge their sums at the end.
@@ -268,7 +268,7 @@ struct MmaAttention : Kernel {
         value_scale = cache_scale(batch.args.cache.values, work.kv_head);
       }
       if (round < 0) {
-        survey = Survey::take(batch, surveyed, shared.survey, device::threads());
+        survey = take_survey(batch, surveyed, shared.survey, device::threads());
         if (survey.plans_any() && fixed && survey.plans(batch, sequence)) work.rows = 0;
       }
       if (work.rows > 0) {
@@ -291,4 +291,4 @@ struct MmaAttention : Kernel {
   }
 };
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

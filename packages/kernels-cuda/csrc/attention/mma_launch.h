@@ -3,10 +3,7 @@
 
 #include "attention/mma_attention.h"
 
-namespace llm_kernels {
-
-// A new block surveys the lengths again, but goes to whichever SM is free.
-constexpr int kMaxWaves = 16;
+namespace llm_kernels::attention {
 
 // The blocks that run at once. Clusters of more than two cannot use all SMs: on an H200, 256 blocks
 // in clusters of four take two waves.
@@ -40,11 +37,7 @@ void launch_mma(const Batch& batch, int min_part_keys, Context& context) {
   const Tiling tiling{Chosen::kRows, teams * Chosen::kKeys, min_part_keys, slots,
                       Chosen::kDecode * cluster};
   kernel.partials = tile_batch(kernel.batch, tiling, context);
-  const int64_t queries = min(args.tokens, args.sequences * batch.max_queries);
-  const int64_t tiles =
-      min<int64_t>(ceil_div(queries * args.heads, Chosen::kRows), kMaxWaves * slots);
-  const int64_t blocks =
-      max<int64_t>(max(places * cluster, tiles), kernel.partials.sums ? slots : 1);
+  const int64_t blocks = count_blocks(kernel.batch, kernel.partials, places * cluster);
   device::launch(kernel,
                  {round_up(blocks, cluster), teams * Chosen::kTeamWarps * device::kWarp,
                   shared_bytes(teams), cluster},
@@ -63,4 +56,4 @@ void launch_mma(const Batch& batch, Context& context) {
   });
 }
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

@@ -5,7 +5,7 @@
 #include "ptx/convert.h"
 #include "sm90/tile.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 
 // The warps of a team use the same keys, and divide the rows or the channels, as Config says.
 //
@@ -64,23 +64,17 @@ struct MmaWarp {
     }
 
     DEVICE void convert_from_bf16() {
-      constexpr uint32_t kOne = 127, kTarget = kOne + 14;  // biased exponents
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        uint32_t exponent = 16;
+        QueryRange range;
 #pragma unroll
-        for (int i = 0; i < kWarpSize / 8; ++i) {
-          const uint32_t word = operands[i / 2][i % 2 * 2 + half];
-          exponent = max(exponent, max(word >> 7 & 0xFF, word >> 23 & 0xFF));
-        }
-        exponent = lanes_max<4>(exponent);
-        const float scale = device::float_of((kOne + kTarget - exponent) << 23);
-        factors[half] *= device::float_of((kOne + exponent - kTarget) << 23);
+        for (int i = 0; i < kWarpSize / 8; ++i) range.include(operands[i / 2][i % 2 * 2 + half]);
+        range.exponent = lanes_max<4>(range.exponent);
+        factors[half] *= range.factor();
 #pragma unroll
         for (int i = 0; i < kWarpSize / 8; ++i) {
           uint32_t& word = operands[i / 2][i % 2 * 2 + half];
-          const Pack<Bf16, 2> pair{{word}};
-          word = device::round_to_f16x2(pair[0] * scale, pair[1] * scale);
+          word = range.to_f16(word);
         }
       }
     }
@@ -169,4 +163,4 @@ struct MmaWarp {
   }
 };
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

@@ -1,7 +1,7 @@
 // Tall tiles on mma.sync, whose warps all use the same keys.
 #include "attention/mma_launch.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 namespace {
 
 template <int kChannels, int kKeys>
@@ -24,4 +24,4 @@ void launch_prefill(const Batch& batch, Context& context) {
   launch_mma<Prefill256>(batch, context);
 }
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

@@ -4,27 +4,14 @@
 // 2 * fragment_part() + c. Logits are in base 2.
 #pragma once
 
-#include <cfloat>
-
-#include "attention/work.h"
+#include "portable/attention/logits.h"
+#include "portable/attention/work.h"
 #include "portable/collective.h"
 #include "ptx/mma.h"
 
-namespace llm_kernels {
-
-constexpr float kNoPeak = -FLT_MAX;  // finite, so that it can be subtracted from itself
+namespace llm_kernels::attention {
 
 constexpr int half_of(int element) { return element / 2 % 2; }
-
-DEVICE float cache_scale(const PagedHeads& cache, int32_t kv_head) {
-  return cache.scales.data ? cache.scales.data[kv_head * cache.scales.stride] : 1;
-}
-
-// From a product to its logit, or under a soft cap to what cap_scores() takes.
-DEVICE float score_factor(const AttentionArgs& args, int32_t kv_head) {
-  const float factor = args.scale * kLog2E * cache_scale(args.cache.keys, kv_head);
-  return args.softcap > 0 ? 2 * factor * device::fast_reciprocal(args.softcap) : factor;
-}
 
 template <int N>
 DEVICE void scale_rows(float (&elements)[N], const float (&factors)[2]) {
@@ -32,30 +19,18 @@ DEVICE void scale_rows(float (&elements)[N], const float (&factors)[2]) {
   for (int i = 0; i < N; ++i) elements[i] *= factors[half_of(i)];
 }
 
-// tanh(x) = 1 - 2 / (1 + exp(2x)). The instruction for tanh has only 11 bits.
-template <int N>
-DEVICE void cap_scores(float (&scores)[N], float softcap) {
-  const float cap = softcap * kLog2E;
-#pragma unroll
-  for (float& score : scores) {
-    score = device::fma(device::fast_reciprocal(1 + device::fast_exp2(score)), -2 * cap, cap);
-  }
-}
-
 // Hides the keys that a row does not see. Bit i of `present` is for key `first_key + i`.
 template <int N, int kWords>
 DEVICE void mask_scores(float (&scores)[N], int32_t first_key, const uint32_t (&present)[kWords],
                         const KeyRange (&seen)[2]) {
   constexpr int kPerWord = N / kWords;
-  const auto bits_below = [](int32_t n) { return uint32_t((uint64_t{1} << clamp(n, 0, 32)) - 1); };
 #pragma unroll
   for (int w = 0; w < kWords; ++w) {
     const int32_t first = first_key + 32 * w;
     uint32_t visible[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t range =
-          bits_below(seen[half].end - first) & ~bits_below(seen[half].first - first);
+      const uint32_t range = seen[half].bits_from(first);
       visible[half] = (present[w] & range) >> 2 * fragment_part();
     }
 #pragma unroll
@@ -108,4 +83,4 @@ DEVICE void round_weights(const float (&weights)[N], uint32_t (&operands)[N / 8]
   }
 }
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

@@ -2,7 +2,7 @@
 #include "sm90/prefill_consumer.h"
 #include "sm90/prefill_producer.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 namespace {
 
 struct ClearCounter : Kernel {
@@ -37,7 +37,7 @@ struct WgmmaAttention : Kernel {
     if (device::shuffle(warp(), 0) < Shared::kProducerWarps) {
       shrink_registers<kProducerRegisters>();
       const Survey survey =
-          Survey::take(batch, Survey::read_first(batch), shared.survey, kWarpgroup);
+          take_survey(batch, Survey::read_first(batch), shared.survey, kWarpgroup);
       store_padding(batch, survey, Shared::kProducerWarps);
       batch.args.cache.quantised
           ? PrefillProducer<Shared, true>(batch, shared).run(survey, counter)
@@ -87,4 +87,4 @@ void launch_prefill_sm90(const Batch& batch, Context& context) {
   launch_config<Prefill256>(batch, context);
 }
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

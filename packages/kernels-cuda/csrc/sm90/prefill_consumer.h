@@ -3,7 +3,7 @@
 
 #include "sm90/prefill_shared.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 
 // The two consumers take turns on the tensor cores. In its turn, one starts the scores of a step
 // and the product of the last step's weights with their values, and it then does the softmax while
@@ -237,4 +237,4 @@ class PrefillConsumer {
   uint32_t weights_[kKeys / 16][4];
 };
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

@@ -5,7 +5,7 @@
 #include "ptx/convert.h"
 #include "sm90/prefill_shared.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 
 // Each lane looks up one key. The copies are cp.async, which serves any page size and puts zeros in
 // the place of unwritten rows; on an H200, TMA for whole pages gains only 1 to 5%. An fp8 cache
@@ -163,4 +163,4 @@ class PrefillProducer {
   typename KeyRing::Cursor key_at_, value_at_;
 };
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "attention/kernels.h"
+#include "attention/softmax.h"
 #include "ptx/wgmma.h"
 #include "sm90/pipeline.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 
 template <class Element, class Config>
 struct PrefillShared {
@@ -46,4 +47,4 @@ struct PrefillShared {
   int32_t next_work[2];
 };
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

@@ -8,12 +8,18 @@
 #include "launch/attention.h"
 #include "portable/indexing.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 
 struct alignas(8) KeyRange {
   int32_t first, end;
 
   DEVICE bool holds(int32_t key) const { return first <= key && key < end; }
+
+  // Bit i tells whether it holds `key + i`.
+  DEVICE uint32_t bits_from(int32_t key) const {
+    const auto below = [](int32_t n) { return uint32_t((uint64_t{1} << clamp(n, 0, 32)) - 1); };
+    return below(end - key) & ~below(first - key);
+  }
 };
 
 // A tensor's rows by 32-bit offsets, which take one shuffle and one multiplication to follow.
@@ -156,4 +162,4 @@ struct Sequence {
   }
 };
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

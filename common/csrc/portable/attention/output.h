@@ -1,10 +1,10 @@
 // From sums to results, and the merging of sums over different keys.
 #pragma once
 
-#include "attention/plan.h"
-#include "attention/softmax.h"
+#include "portable/attention/logits.h"
+#include "portable/attention/plan.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 
 // A softmax over some keys: their largest logit, and the sum of their weights relative to it.
 struct alignas(8) Mass {
@@ -20,10 +20,11 @@ struct Quad {
   DEVICE void add(const Quad (&others)[N]) {
     float peak = mass.peak;
 #pragma unroll
-    for (const Quad& other : others) peak = device::fmax(peak, other.mass.peak);
+    for (int n = 0; n < N; ++n) peak = device::fmax(peak, others[n].mass.peak);
     lower_to(peak);
 #pragma unroll
-    for (const Quad& other : others) {
+    for (int n = 0; n < N; ++n) {
+      const Quad& other = others[n];
       const float weight = device::fast_exp2(other.mass.peak - peak);
       sums = Pack<float, 4>::of([&](int i) { return device::fma(other.sums[i], weight, sums[i]); });
       mass.total = device::fma(other.mass.total, weight, mass.total);
@@ -99,7 +100,7 @@ DEVICE float finish_row(const AttentionArgs& args, Mass mass, float value_scale,
     }
     if (leads && args.lse.data) {
       args.lse.data[row.token * args.lse.token_stride + row.head * args.lse.head_stride] =
-          (mass.peak + __log2f(mass.total)) * kLn2;
+          (mass.peak + device::log2(mass.total)) * kLn2;
     }
   }
   return mass.total == 0 ? 0 : value_scale * device::fast_reciprocal(mass.total);
@@ -139,4 +140,4 @@ DEVICE void store_padding(const Batch& batch, const Survey& survey, int warps) {
   }
 }
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

@@ -1,14 +1,14 @@
 // Merges the parts of split tiles.
-#include "attention/kernels.h"
+#include "portable/attention/batch.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 namespace {
 
 // Each slot has some blocks, which make the same plan as the kernel before them while that still
 // runs. Those of a tile's parts then share its quads. The more parts, the more lanes add up one
 // quad, so that all loads are in flight at once.
 struct MergeParts : Kernel {
-  static constexpr int kThreads = 256, kLoads = 4;
+  static constexpr int kThreads = 256, kLoads = 4, kWarpLog = ceil_log2(device::kWarp);
   static constexpr int kBlockQuads = kLoads * kThreads;  // that it loads
   using Shared = Survey::Shared;
   Partials partials;
@@ -16,14 +16,16 @@ struct MergeParts : Kernel {
   Batch batch;
 
   DEVICE void operator()(Shared& shared) const {
-    const Survey survey = Survey::take(batch, Survey::read_first(batch), shared, kThreads);
+    const Survey survey =
+        Survey::take(batch, Survey::read_first(batch), shared, kThreads, [] { device::barrier(); });
     const auto [slot, share] = slot_blocks.divide(device::block());
     const Work work = survey.plans_any() ? Plan<true>{}.find(batch, survey, slot) : Work{};
     // The next kernel waits only for this one, so one block at least waits for the last.
     if (work.rows == 0) return device::block() == 0 ? await_inputs() : void();
     const float value_scale = cache_scale(batch.args.cache.values, work.kv_head);
     const int heads = batch.kv_heads.value(), quads = work.rows * int(row_quads.value());
-    const int lanes_log = min(32 - __clz((work.parts - 1) / kLoads), 5), lanes = 1 << lanes_log;
+    const int wanted_log = 32 - device::leading_zeros(uint32_t((work.parts - 1) / kLoads));
+    const int lanes_log = min(wanted_log, kWarpLog), lanes = 1 << lanes_log;
     const int at_once = kThreads >> lanes_log, blocks = slot_blocks.value();
     const int first_slot = work.slot - work.part * heads, member = lane() & (lanes - 1);
     await_inputs();
@@ -55,4 +57,4 @@ void launch_merge(const Batch& batch, const Partials& partials, Context& context
                  batch.slots.value() * blocks, MergeParts::kThreads, context);
 }
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

@@ -1,12 +1,11 @@
-// Attention for every call that the tensor-core kernels decline: fp32, and any size or alignment.
-#include <cfloat>
+// Attention for every call that suits no matrix unit: fp32, and any size or alignment.
+#include "portable/attention/any_shape.h"
 
-#include "launch/attention.h"
+#include "portable/attention/logits.h"
 #include "portable/collective.h"
 #include "portable/indexing.h"
-#include "portable/pack.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 namespace {
 
 constexpr int kMaxSize = 576;         // of a key or a value
@@ -32,12 +31,12 @@ DEVICE float transposed_sum(const float (&parts)[N]) {
   }
 }
 
-// A block serves one head of one token. Keys come in tiles of 32 at fixed positions, and tile t
-// goes to warp t mod 8, which keeps an online softmax of its own. The warps' results are added in
-// order. So a query's bits depend only on the keys that it sees.
+// A block serves one head of one token. Keys come in tiles at fixed positions, which the warps take
+// in turn. Each keeps an online softmax of its own. The warps' results are added in order. So a
+// query's bits depend only on the keys that it sees.
 //
 // Within a tile a lane has one key while it finds the page and works out the weight. In the two
-// products it has one of 32 adjacent channels, of all the keys: loads are coalesced, 32 are in
+// products it has one channel of all the keys: loads are coalesced, a tile's are in
 // flight, and the head size is only a loop's bound. Element is the cache's type, or uint8_t for
 // fp8.
 template <class Element>
@@ -132,15 +131,11 @@ struct AnyAttention : Kernel {
     }
   }
 
-  static DEVICE float scale_of(const PagedHeads& cache, int64_t kv_head) {
-    return cache.scales.data ? cache.scales.data[kv_head * cache.scales.stride] : 1;
-  }
-
   DEVICE void attend(const Span& span, int64_t kv_head, const float* query,
                      WarpState& state) const {
     constexpr int kRound = kWarps * kTile;
-    const float factor = args.scale * scale_of(args.cache.keys, kv_head);
-    float peak = -FLT_MAX, total = 0;
+    const float factor = args.scale * cache_scale(args.cache.keys, kv_head);
+    float peak = kNoPeak, total = 0;
     for (int channel = lane(); channel < args.cache.values.size; channel += device::kWarp)
       state.sums[channel] = 0;
     for (int64_t first = span.first / kRound * kRound + warp() * kTile; first < span.end;
@@ -178,7 +173,7 @@ struct AnyAttention : Kernel {
       total = device::fma(shared.warps[w].total, decays[w], total);
     }
     const int64_t out = token * args.out.token_stride + head * args.out.head_stride;
-    const float scale = scale_of(args.cache.values, kv_head);
+    const float scale = cache_scale(args.cache.values, kv_head);
     for (int channel = device::thread(); channel < args.cache.values.size; channel += kThreads) {
       float sum = 0;
 #pragma unroll
@@ -188,7 +183,7 @@ struct AnyAttention : Kernel {
     }
     if (args.lse.data && device::thread() == 0) {
       args.lse.data[token * args.lse.token_stride + head * args.lse.head_stride] =
-          peak + logf(total);
+          peak + device::log(total);
     }
   }
 
@@ -209,7 +204,7 @@ struct AnyAttention : Kernel {
 
 }  // namespace
 
-void launch(const AttentionArgs& args, Context& context) {
+void launch_any_shape(const AttentionArgs& args, Context& context) {
   const auto run = [&](auto element) {
     const AnyAttention<decltype(element)> kernel{{},
                                                  args,
@@ -221,4 +216,4 @@ void launch(const AttentionArgs& args, Context& context) {
   args.cache.quantised ? run(uint8_t{}) : with_type(args.type, run);
 }
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention

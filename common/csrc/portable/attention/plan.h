@@ -5,22 +5,19 @@
 // share of all steps is split.
 #pragma once
 
-#include "attention/work.h"
+#include "portable/attention/work.h"
 #include "portable/collective.h"
-#include "ptx/barrier.h"
 
-namespace llm_kernels {
+namespace llm_kernels::attention {
 
 // On an H200 a block streams about 2.5 times as fast alone as among all others, and a plan with
 // its merge takes as long as 4 steps.
 constexpr float kMaxFixedShares = 2.5f;
 constexpr int kFreeFixedSteps = 4;
 
-constexpr int kSurveyBarrier = 1;
-
 // What holds for the whole call.
 struct Survey {
-  static constexpr uint32_t kEndless = INT32_MAX, kMaxSteps = 1 << 26;
+  static constexpr uint32_t kEndless = INT32_MAX, kMaxSteps = (1u << 31) / device::kWarp;
   int32_t first_token, end_token;  // of all sequences
   uint32_t part_steps;             // a tile has a part for each so many steps
   uint32_t fixed_steps;            // the most that a sequence may have in its fixed place
@@ -38,7 +35,8 @@ struct Survey {
     }
   };
 
-  using Shared = Findings[8];  // of each warp
+  static constexpr int kMaxThreads = 256;
+  using Shared = Findings[kMaxThreads / device::kWarp];
 
   // Each warp looks at all of a few sequences, which needs no barrier.
   static DEVICE bool are_few(const Batch& batch) {
@@ -53,8 +51,10 @@ struct Survey {
     return Sequence::read(batch.args, min(first_index(batch), int32_t(batch.args.sequences) - 1));
   }
 
-  // The block's first `threads` threads call this together, once.
-  static DEVICE Survey take(const Batch& batch, Sequence sequence, Shared& shared, int threads) {
+  // The block's first `threads` threads call this together, once. sync() is their barrier.
+  template <class Sync>
+  static DEVICE Survey take(const Batch& batch, Sequence sequence, Shared& shared, int threads,
+                            Sync sync) {
     Findings own{0, 0, first_index(batch) == 0 ? uint32_t(sequence.first_token) : 0};
 #pragma unroll 1
     for (int32_t index = first_index(batch); index < int32_t(batch.args.sequences);
@@ -71,7 +71,7 @@ struct Survey {
     Findings all = own.of_warp();
     if (!are_few(batch)) {
       if (lane() == 0) shared[warp()] = all;
-      named_barrier_sync(kSurveyBarrier, threads);
+      sync();
       all = (lane() * device::kWarp < threads ? shared[lane()] : Findings{}).of_warp();
     }
     const int32_t first_token = all.first_token;
@@ -164,4 +164,4 @@ class Plan {
   uint32_t parts_, end_number_, end_slot_ = 0;
 };
 
-}  // namespace llm_kernels
+}  // namespace llm_kernels::attention
