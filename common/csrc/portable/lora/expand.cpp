@@ -100,7 +100,7 @@ struct MatrixExpand : LoraTileKernel {
       }
 #pragma unroll
       for (int m = 0; m < kRowTiles; ++m) {
-        if (m * kTileRows >= tile.size) break;
+        if (m * kTileRows >= tile.size) continue;
         Held low_rank;
 #pragma unroll
         for (int i = 0; i < Held::kPieces; ++i) {
@@ -115,7 +115,7 @@ struct MatrixExpand : LoraTileKernel {
 #pragma unroll
     for (int both = 0; both < kOwnRows * kPacks; ++both) {
       const int n = both / kPacks, pack = both % kPacks;
-      const auto result = Pack<T, 8>::of([&](int i) {
+      const auto result = Pack<T, 8>::of([&](int i) INLINED {
         return sum_at(sums[n / Held::kLaneRows], n % Held::kLaneRows, 8 * pack + i) *
                inverse_scale(scales[n]);
       });
