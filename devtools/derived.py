@@ -10,6 +10,7 @@ from kernels_common._ops import FUNCTIONS, MODULES
 ROOT = Path(__file__).resolve().parents[1]
 _STUB = ROOT / "packages/llm-kernels/src/llm_kernels/__init__.pyi"
 _PAGE = ROOT / "docs/tiers.md"
+_README = ROOT / "README.md"
 BACKENDS = ("cuda", "rocm", "xpu", "cpu", "ascend")
 # How a source file gives an op a kernel of each tier. Tests compare it with the built backends.
 _DEFINITIONS = {
@@ -33,13 +34,30 @@ def tiers_in(backend: str) -> dict[str, list[str]]:
     return {name: tiers(op) for name, op in ALL_OPS.items()}
 
 
-def _table() -> Iterable[str]:
-    columns = [tiers_in(backend) for backend in BACKENDS]
+def _table(columns: list[dict[str, list[str]]]) -> Iterable[str]:
     yield from (f"| Function | Op | {' | '.join(BACKENDS)} |", "|---" * (2 + len(BACKENDS)) + "|")
     for op in sorted(ALL_OPS.values(), key=lambda op: (op.public_name, op.name != op.public_name)):
         cells = (", ".join(column[op.name]) or "none" for column in columns)
         name = f"`{op.name}` " * (op.name != op.public_name)
         yield f"| `{op.public_name}` | {name}| {' | '.join(cells)} |"
+
+
+def _summary(columns: list[dict[str, list[str]]]) -> Iterable[str]:
+    """Functions that have kernels on the same backends share a row."""
+
+    def cell(column: dict[str, list[str]], function: str) -> str:
+        found = [column[op.name] for op in ALL_OPS.values() if op.public_name == function]
+        if all("native" in tiers for tiers in found):
+            return "kernel"
+        return "composite" if all(tiers == ["composite"] for tiers in found) else "both"
+
+    rows: dict[tuple[str, ...], list[str]] = {}
+    for function in sorted({op.public_name for op in ALL_OPS.values()}):
+        cells = tuple(cell(column, function) for column in columns)
+        rows.setdefault(cells, []).append(f"`{function}`")
+    yield from (f"| Functions | {' | '.join(BACKENDS)} |", "|---" * (1 + len(BACKENDS)) + "|")
+    for cells, functions in sorted(rows.items(), reverse=True):
+        yield f"| {', '.join(functions)} | {' | '.join(cells)} |"
 
 
 def _stub() -> Iterable[str]:
@@ -51,9 +69,18 @@ def _stub() -> Iterable[str]:
     yield f"__all__ = {names}  # noqa  # fmt: skip".replace("'", '"')
 
 
+def _with_table(page: Path, lines: Iterable[str]) -> str:
+    table = "".join(f"{line}\n" for line in lines)
+    return re.sub(r"^\| Functions? \|.*\n(\|.*\n)*", table, page.read_text(), flags=re.M)
+
+
 def contents() -> dict[Path, str]:
-    text = _PAGE.read_text().partition("| Function |")[0]
-    return {_STUB: "\n".join(_stub()) + "\n", _PAGE: text + "\n".join(_table()) + "\n"}
+    columns = [tiers_in(backend) for backend in BACKENDS]
+    return {
+        _STUB: "\n".join(_stub()) + "\n",
+        _PAGE: _with_table(_PAGE, _table(columns)),
+        _README: _with_table(_README, _summary(columns)),
+    }
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 
 import pytest
 from installed.sites import commit_sources
@@ -10,10 +11,33 @@ from pages import PAGES, samples
 
 from llm_kernels import __version__
 
-from .host import DIST
+from .host import DIST, ROOT
 from .venvs import BUILD_TOOLS, FROM_DIST, sdists
 
-README = PAGES["README.md"].read_text()
+PAGE = PAGES["installing.md"].read_text()
+ENGINE = """
+from examples.engine import Engine, Request
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+(tokens,) = Engine(name).generate([Request(tokenizer.encode("The capital of France is").ids, 3)])
+print(tokenizer.decode(tokens))
+"""
+
+
+def assert_the_engine_runs(venv):
+    """A copy of it, which can reach nothing else of the checkout."""
+    shutil.copytree(ROOT / "examples/engine", venv.folder / "examples/engine")
+    venv.pip("install", "--no-compile", "huggingface_hub", "numpy", "safetensors", "tokenizers")
+    assert "Paris" in venv.run("python", "-c", ENGINE)
+
+
+@pytest.mark.model
+def test_the_wheels_run_the_example_engine(venv):
+    follow_the_page(venv, 0)
+    assert_the_engine_runs(venv)
 
 
 @pytest.mark.parametrize("name", ["kernels", "llm-kernels"])
@@ -43,10 +67,12 @@ def test_the_sdists(venv):
     assert "this library's short name" in venv.check()
 
 
+@pytest.mark.model
 def test_a_git_url_by_the_documented_commands(venv, tmp_path):
     (commands,) = (block for page in PAGES for block in samples(page, "sh") if "git+" in block)
     venv.run("bash", "-ec", commands, URL=commit_sources(tmp_path / "repository").as_uri())
     venv.check()
+    assert_the_engine_runs(venv)
 
 
 MODEL = """
@@ -77,9 +103,9 @@ def with_transformers(_original):
         yield venv
 
 
-def follow_the_readme(venv, recipe, *options):
-    """Runs the README's first (0) or second (1) way to install from dist/, for the CPU."""
-    line = re.findall(r"^pip install .*--find-links dist [^#\n]*", README, re.MULTILINE)[recipe]
+def follow_the_page(venv, recipe, *options):
+    """Runs the page's first (0) or second (1) way to install from dist/, for the CPU."""
+    line = re.findall(r"^pip install .*--find-links dist [^#\n]*", PAGE, re.MULTILINE)[recipe]
     arguments = shlex.split(line.replace("[cuda]", "[cpu]"))[1:]
     venv.pip(*(DIST if each == "dist" else each for each in arguments), *options)
 
@@ -88,21 +114,21 @@ def follow_the_readme(venv, recipe, *options):
 @pytest.mark.parametrize("options", [(), ("--upgrade",)])
 def test_the_first_recipe_beside_the_newest_transformers(with_transformers, options):
     with with_transformers.copy() as venv:
-        follow_the_readme(venv, 0, *options)
+        follow_the_page(venv, 0, *options)
         venv.run("python", "-c", MODEL)
         assert "`import kernels` gives another package" in venv.check()
 
 
-def test_the_short_name_beside_transformers_has_the_readmes_caveat(with_transformers):
+def test_the_short_name_beside_transformers_has_the_pages_caveat(with_transformers):
     with with_transformers.copy() as venv:
-        follow_the_readme(venv, 1)
+        follow_the_page(venv, 1)
         assert "llm-kernels" not in venv.pip("list").replace("_", "-")
-        follow_the_readme(venv, 1, "--upgrade")
+        follow_the_page(venv, 1, "--upgrade")
         assert "has requirement kernels" in venv.pip("check", status=1)
 
 
 def test_the_short_name_works_alone_and_the_library_outlives_it(venv):
-    follow_the_readme(venv, 1)
+    follow_the_page(venv, 1)
     assert "this library's short name" in venv.check()
     venv.pip("install", "--no-compile", "transformers")
     assert "`import kernels` gives another package" in venv.check()
