@@ -43,6 +43,7 @@ from devtools.suite import (
     SHARED_COMPOSITES,
     SLOW_TO_INTERPRET,
     SMALL,
+    WITH_TUNED_KERNELS,
     has_avx512,
     selection,
 )
@@ -129,6 +130,8 @@ def test_cuda(session: nox.Session) -> None:
     if not arguments:
         # Once more on the paths that older GPUs take.
         _pytest(environment, "cuda", SECOND_PASS, LLM_KERNELS_CUDA_ARCH="80")
+        # And on the kernels that AMD and Intel GPUs run.
+        _pytest(environment, "cuda", SECOND_PASS, WITH_TUNED_KERNELS, LLM_KERNELS_TUNED="0")
 
 
 @nox.session(name="sanitize-cuda")
@@ -326,7 +329,7 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def derive(session: nox.Session) -> None:
-    """Rewrite the docs' table of tiers and the stub for type checkers, after adding an op."""
+    """Rewrite the tables of tiers and the stub for type checkers, after adding an op."""
     environment = managed(session).with_folder(wheels.source_of("kernels-common") / "src")
     environment.module("devtools.derived")
 

@@ -13,6 +13,11 @@ EMULATED = "not large and not compile"
 SMALL = f"{EMULATED} and not huge and not model"
 # What is worth repeating on a backend's fallback kernels, or under a sanitizer.
 SECOND_PASS = ["-m", "not model and not huge and not compile"]
+# The tests of the ops whose native kernels CUDA's tuned ones hide.
+WITH_TUNED_KERNELS = tuple(
+    f"tests/conformance/test_{name}.py"
+    for name in ("attention", "batch_invariance", "experts", "linear", "lora")
+)
 # Sweeps over the GPU kernels' thresholds, which take minutes in Ascend's interpreter.
 SLOW_TO_INTERPRET = (
     "unaligned_rows",

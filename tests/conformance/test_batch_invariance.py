@@ -239,7 +239,7 @@ def differing_cases(device):
 
 @pytest.mark.large
 def test_a_tokens_bits_do_not_depend_on_the_batch(device, pytestconfig):
-    if pytestconfig.getoption("backend") not in ("cpu", "cuda"):
+    if pytestconfig.getoption("backend") not in ("cpu", "cuda", "rocm", "xpu", "portable"):
         pytest.skip("some ops are composites here, which make no such promise")
     differing = run_fresh(differing_cases, device, LLM_KERNELS_BATCH_INVARIANT="1")
     assert not differing, "\n".join(differing)

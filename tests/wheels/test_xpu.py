@@ -19,6 +19,12 @@ TARGETS = (os.environ.get("TORCH_XPU_ARCH_LIST") or "pvc,bmg").split(",")
 KERNEL_NAME = r"_ZTSN11llm_kernels6device5Entry\w+"
 
 
+def family_of(name):
+    """The kernel's struct, without its namespaces and template arguments."""
+    demangled = host.output_of("c++filt", name)
+    return re.search(r"Entry<[^<>]*?(\w+)[<>]", demangled)[1]
+
+
 def section(target, folder):
     path = folder / target
     name = f"__CLANG_OFFLOAD_BUNDLE__sycl-{target}"
@@ -37,7 +43,7 @@ def kernels(machine_code):
     record = rf"^  - name: +({KERNEL_NAME})\n    user_attributes:\n((?: {{4,}}.*\n)+)"
     found = re.findall(record, machine_code, re.MULTILINE)
     assert found
-    return [(name, dict(re.findall(r"(\w+): +(\d+)\n", text))) for name, text in found]
+    return [(name, dict(re.findall(r"(\w+): +(\d+|true)\n", text))) for name, text in found]
 
 
 def test_every_kernel_is_there_for_every_target_and_as_spirv(kernels, tmp_path):
@@ -46,16 +52,27 @@ def test_every_kernel_is_there_for_every_target_and_as_spirv(kernels, tmp_path):
     assert len(set(copies.values())) == 1
     assert min(copies.values()) >= len(TARGETS)
     assert set(copies) <= set(re.findall(KERNEL_NAME, section("spir64", tmp_path)))
-    families = {
-        re.search(r"EntryINS_(?:12_GLOBAL__N_1)?(\d+)(\w+)", name).groups() for name in copies
-    }
-    found = {rest[: int(length)] for length, rest in families}
-    # Only LoRA on matrix units sorts its tokens.
-    assert found == host.kernels_in("common/csrc/portable") - {"SortTiles"}
+    assert set(map(family_of, copies)) == host.kernels_in("common/csrc/portable")
 
 
-def test_every_kernel_can_have_1024_threads_in_sub_groups_of_16(kernels):
-    assert {(facts["simd_size"], facts["grf_count"]) for _, facts in kernels} == {("16", "128")}
+def test_only_the_tiled_kernels_use_xmx_and_the_registers_that_halve_a_block(kernels):
+    families = {name: family_of(name) for name in dict(kernels)}
+    for name, facts in kernels:
+        wanted = ("true", "256") if families[name] in host.ON_MATRIX_UNITS else (None, "128")
+        assert (facts.get("has_dpas"), facts["grf_count"]) == wanted, name
+        assert facts["simd_size"] == "16"
+
+
+def test_a_gpu_without_xmx_can_compile_the_other_kernels(tmp_path):
+    """The driver compiles a whole module of SPIR-V at once."""
+    modules = section("spir64", tmp_path).split("\x03\x02\x23\x07")
+    with_xmx = "".join(module for module in modules if "matrix_mad" in module)
+    names = set(re.findall(KERNEL_NAME, with_xmx))
+    assert set(map(family_of, names)) == set(host.ON_MATRIX_UNITS)
+
+
+def test_no_tiled_kernel_spills(kernels):
+    assert [name for name, facts in kernels if {"has_dpas", "spill_size"} <= facts.keys()] == []
 
 
 def test_no_kernel_copies_its_arguments_to_memory(kernels):
