@@ -13,8 +13,9 @@ from torch import Tensor
 
 from kernels_common._ops import lora as _lora
 
+from .._routing import is_data
 from .lora import ClearedMappings, fits, is_low_rank, use_wrapper
-from .routing import LOG, Change, Mismatch, before, expect_signature, is_data
+from .routing import LOG, Change, Mismatch, before, expect_signature
 
 WRAPPER = "vllm_ascend.lora.punica_npu.PunicaWrapperNPU"
 

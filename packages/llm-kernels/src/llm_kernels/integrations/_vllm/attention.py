@@ -9,16 +9,13 @@ from torch import Tensor, nn
 from kernels_common._ops.kv_cache import write_kv_cache
 from kernels_common._ops.paged_attention import paged_attention
 
+from .._routing import HALVES, HEAD_SIZES, Unserved, leave_if
 from . import parts
-from .routing import Unserved, report_left
-from .weights import HALVES
+from .routing import report_left
 
 _flash = import_module("vllm.v1.attention.backends.flash_attn")
 _Base: Any = _flash.FlashAttentionImpl
 _Layer = import_module("vllm.model_executor.layers.attention_layer_base").AttentionLayerBase
-
-# These fill our tiles. Other sizes are padded, or have no prefill kernel.
-_HEAD_SIZES = (64, 128, 256)
 
 
 class LlmKernelsAttentionImpl(_Base):  # type: ignore[misc]
@@ -90,11 +87,9 @@ def adopt(layer: Any, config: Any) -> None:
         "the model is not in fp16 or bf16": config.model_config.dtype not in HALVES,
         "they use ALiBi": impl.alibi_slopes is not None,
         "their keys are split between ranks": impl.dcp_world_size > 1,
-        f"their heads have {impl.head_size} channels": impl.head_size not in _HEAD_SIZES,
+        f"their heads have {impl.head_size} channels": impl.head_size not in HEAD_SIZES,
     }
-    for reason, holds in obstacles.items():
-        if holds:
-            raise Unserved(reason)
+    leave_if(obstacles)
     impl.__class__ = LlmKernelsAttentionImpl
     _skip_schedules()
 

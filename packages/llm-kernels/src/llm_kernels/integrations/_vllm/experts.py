@@ -10,10 +10,11 @@ from kernels_common._ops import experts as _experts
 from kernels_common._ops.packing import _packed
 from kernels_common._weights import RUN
 
+from .._routing import Unserved, leave_if
 from . import parts, weights
 from .lora import idle_flag
 from .lora_ops import has_adapters
-from .routing import Unserved, report_left
+from .routing import report_left
 from .saving import StockState
 
 _MOE = "vllm.model_executor.layers.fused_moe"
@@ -153,9 +154,7 @@ def _formats(layer: Any) -> list[weights.Format]:
         "shared experts are among them": layer.expert_map_manager.num_fused_shared_experts > 0,
         "there are too many or none": not 1 <= layer.local_num_experts <= _experts.MAX_EXPERTS,
     }
-    for reason, holds in obstacles.items():
-        if holds:
-            raise Unserved(reason)
+    leave_if(obstacles)
     return [
         weights.format_of(layer, "w13_", [inner, inner]),
         weights.format_of(layer, "w2_", [layer.hidden_size]),

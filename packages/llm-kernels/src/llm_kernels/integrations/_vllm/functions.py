@@ -12,8 +12,9 @@ from kernels_common._ops.routing import MAX_GROUPS
 
 from ..._backends import serving
 from ...compat import vllm as ops
+from .._routing import is_data, is_norm, is_rotary
 from .fusions import is_fused
-from .routing import Change, is_data, reporting, route
+from .routing import Change, reporting, route
 
 
 def changes() -> Iterator[Change]:
@@ -45,23 +46,11 @@ def rotary_embedding(
     rope_dim_offset: int = 0,
     inverse: bool = False,
 ) -> Any:
-    if is_fused("rotary") or not (
-        is_data(query, key)
-        and is_data(cos_sin_cache)
-        and cos_sin_cache.device == query.device
-        and _has_heads(query, positions, head_size)
-        and (key is None or (key is not query and _has_heads(key, positions, head_size)))
-    ):
+    if is_fused("rotary") or not is_rotary(positions, query, key, head_size, cos_sin_cache):
         return NotImplemented
     return ops.rotary_embedding(
         positions, query, key, head_size, cos_sin_cache, is_neox, rope_dim_offset, inverse
     )
-
-
-def _has_heads(heads: Tensor, positions: Tensor, head_size: int) -> bool:
-    lead = positions.dim()
-    split = heads.dim() == lead + 2 and heads.shape[-1] == head_size
-    return (split or heads.dim() == lead + 1) and heads.shape[:lead] == positions.shape
 
 
 def rms_norm(out: Tensor, input: Tensor, weight: Tensor | None, epsilon: float) -> Any:
@@ -79,10 +68,7 @@ def fused_add_rms_norm(
 
 
 def _is_norm(input: Tensor, other: Tensor, weight: Tensor | None) -> bool:
-    if is_fused("norm"):
-        return False
-    plain_weight = weight is None or weight.dim() == 1
-    return is_data(input, other, weight) and other.shape == input.shape and plain_weight
+    return not is_fused("norm") and is_norm(input, other, weight)
 
 
 def scaled_fp8_quant(

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from kernels_common._ops import activation as _activation
 
 from ...compat import vllm as ops
+from .._routing import Function, is_data
 from . import functions
 from .fusions import FUSED, is_fused, share_producers
-from .routing import Change, Function, Mismatch, before, expect_signature, is_data
+from .routing import Change, Mismatch, before, expect_signature
 
 _FORWARDS = ("forward_cuda", "forward_hip", "forward_xpu", "forward_cpu")
 

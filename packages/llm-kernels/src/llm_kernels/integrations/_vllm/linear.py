@@ -10,8 +10,8 @@ from kernels_common._ops import linear as _linear
 from kernels_common._product import GATES, NO_GATE
 from kernels_common._weights import BLOCK
 
+from .._routing import Unserved
 from . import parts, weights
-from .routing import Unserved
 from .saving import StockState
 
 _LAYERS = "vllm.model_executor.layers"

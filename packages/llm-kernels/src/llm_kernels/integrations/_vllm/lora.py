@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import Tensor, float32
 
+from .._routing import has_rows, is_data
 from . import lora_ops
-from .routing import Change, has_rows, is_data, route
+from .routing import Change, route
 
 # vLLM imports the class by name. Its base is known only once the platform is.
 PunicaWrapperLlmKernels: type

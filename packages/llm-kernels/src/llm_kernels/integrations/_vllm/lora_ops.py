@@ -9,7 +9,8 @@ from torch import Tensor
 
 from kernels_common._ops import lora as _lora
 
-from .routing import Function, report_run
+from .._routing import Function
+from .routing import report_run
 
 _LIBRARY = torch.library.Library("llm_kernels_vllm", "DEF")
 

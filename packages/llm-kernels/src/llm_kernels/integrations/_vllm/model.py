@@ -10,8 +10,9 @@ from torch import device, nn
 
 from ... import __version__, _settings
 from ..._backends import serving
+from .._routing import Unserved
 from . import fusions, layers, parts
-from .routing import LOG, Change, Unserved, report_left
+from .routing import LOG, Change, report_left
 
 _RELEASE = "0.35."  # whose classes the parts reach into
 _CACHE_KEY = "LLM_KERNELS_IN_VLLM"

@@ -1,6 +1,6 @@
 """The parts of a model that the plugin may serve. A benchmark leaves some out, to weigh each."""
 
-from .routing import Unserved
+from .._routing import Unserved
 
 ON = {
     *("int4", "fp8", "plain", "head", "gate"),

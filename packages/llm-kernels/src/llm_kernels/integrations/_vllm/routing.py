@@ -8,43 +8,25 @@ torch.compile cannot trace that, and a real failure must not be hidden.
 import inspect
 import logging
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernels_common._checks import FLOATS
-
-from ..._backends import serving
-
-Function = Callable[..., Any]
+from .._routing import Function, reporters
 
 # A child of vLLM's logger. Plugins may load before that is set up, when only warnings show.
 LOG = logging.getLogger("vllm.llm_kernels")
+report_run, report_left = reporters(LOG, "vLLM")
 
 
 class Mismatch(Exception):
     """This vLLM is not one that the plugin can serve."""
 
 
-class Unserved(Exception):
-    """Why a layer stays with vLLM."""
-
-
 class Change(NamedTuple):
     name: str
     apply: Callable[[], None]
-
-
-@cache
-def report_run(what: str) -> None:
-    LOG.warning("llm-kernels serves %s", what)
-
-
-@cache
-def report_left(what: str, reason: str) -> None:
-    LOG.warning("llm-kernels leaves %s to vLLM: %s", what, reason)
 
 
 def route(ours: Function, theirs: Function) -> Function:
@@ -87,17 +69,3 @@ def expect_signature(ours: Function, theirs: Function) -> None:
 def _bare(function: Function) -> inspect.Signature:
     parameters = inspect.signature(function).parameters.values()
     return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-
-
-def is_data(first: Tensor, *others: Tensor | None) -> bool:
-    """Whether these are rows of one float type, on a device that a backend serves."""
-    if first.dtype not in FLOATS or serving(first.device) is None:
-        return False
-    for tensor in (first, *others):
-        if tensor is not None and not (tensor.dtype == first.dtype and has_rows(tensor)):
-            return False
-    return True
-
-
-def has_rows(tensor: Tensor) -> bool:
-    return 1 <= tensor.dim() <= 4 and tensor.stride(-1) == 1

@@ -14,9 +14,8 @@ from torch import Tensor
 from kernels_common._ops.packing import pack_awq, pack_gptq
 from kernels_common._weights import BLOCK, RUN, from_runs, pack, unpack
 
-from .routing import Unserved
+from .._routing import HALVES, Unserved
 
-HALVES = (torch.float16, torch.bfloat16)
 _EIGHTS = -0x77777778  # a word of symmetric zero points
 
 
