@@ -230,6 +230,19 @@ def test_vllm_ascend(session: nox.Session) -> None:
     _pytest(environment, "cpu", session.posargs, suite, ASCEND_HOST_VLLM_ASCEND=version)
 
 
+@nox.session(name="test-sglang")
+def test_sglang(session: nox.Session) -> None:
+    """Test the SGLang plugin on the CPU, in the official engine. `-- --older` takes 0.5.23."""
+    parser = option_parser()
+    parser.add_argument("--older", action="store_true")
+    options, arguments = parser.parse_known_args(session.posargs)
+    environment = _with_engine(managed(session, "build", "test", "model"), "sglang")
+    if options.older:
+        environment.module("pip", "install", "--quiet", *requirements("sglang-older-imports"))
+        environment, _ = ascend.with_alone(environment, "sglang-older")
+    _pytest(environment, "cpu", ["-q", *arguments], ("tests/sglang_plugin",))
+
+
 @nox.session(name="test-signatures")
 def test_signatures(session: nox.Session) -> None:
     """Compare the drop-in modules' signatures with the source in their originals' wheels."""
@@ -439,13 +452,16 @@ def _test_on_cpu(session: nox.Session, paths: tuple[str, ...]) -> None:
 
 
 def _with_vllm(session: nox.Session) -> Environment:
-    base = managed(session, "build", "test")
-    environment = layered(base, "vllm", "vllm")
-    alone = ("--no-deps", "--no-compile", *requirements("vllm-alone"))
+    return _with_engine(managed(session, "build", "test"), "vllm")
+
+
+def _with_engine(base: Environment, name: str) -> Environment:
+    environment = layered(base, name, name)
+    alone = ("--no-deps", "--no-compile", *requirements(f"{name}-alone"))
     environment.module("pip", "install", "--quiet", *alone)
     # With another Python, CMake would compile the backend again.
     built = [*wheels.build_core(base), wheels.build(base, "kernels-cpu")]
-    return wheels.install(environment, "vllm", built)
+    return wheels.install(environment, name, built)
 
 
 def _with_format_tools(environment: Environment) -> Environment:
