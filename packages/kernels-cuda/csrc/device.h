@@ -194,6 +194,7 @@ __global__ __launch_bounds__(Kernel::kThreads, Kernel::kResidentBlocks) void ent
 
 template <class Kernel>
 void launch(const Kernel& kernel, const Shape& shape, Context& context) {
+  static_cast<void>(Kernel::kManyRegisters);  // or nvcc warns that it is unused
   static Entry function(reinterpret_cast<const void*>(&entry<Kernel>));
   function.launch(&kernel, shape, context);
 }

@@ -11,7 +11,7 @@ template <class T, bool kFp8, bool kTall>
 struct FlashAttention : Kernel {
   using Block = FlashBlock<T, kFp8, kTall>;
   static constexpr int kThreads = Block::kThreads, kResidentBlocks = 2;
-  [[maybe_unused]] static constexpr bool kManyRegisters = true;
+  static constexpr bool kManyRegisters = true;
 
   struct Shared {
     typename Block::Shared block;
