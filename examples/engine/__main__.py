@@ -111,8 +111,6 @@ def main(options: argparse.Namespace) -> int:
         f"{total / our_time:8.1f}  this engine{', in CUDA graphs' if engine.graphs else ''} "
         f"({their_time / our_time:.2f}x)"
     )
-    if engine.device.type != "cpu" and not (engine.device.type == "cuda" and torch.version.cuda):
-        print("On this device, attention and sampling are slow composites.")
     return 0
 
 

@@ -48,6 +48,8 @@ def _kernels(path):
     names = output_of("c++filt", *symbols).splitlines() if symbols else []
     for record, symbol, name in zip(records, symbols, names, strict=True):
         facts = re.findall(r"^    \.(\w+): +(\d+)$", record, re.MULTILINE)
-        short = re.sub(r"(llm_kernels|device|\(anonymous namespace\))::", "", name)
+        short = re.sub(
+            r"(llm_kernels|device|attention|sampling|\(anonymous namespace\))::", "", name
+        )
         short = re.match(r"void entry<(.*?) ?>\(", short)[1]
         yield Kernel(short, {key: int(value) for key, value in facts}, code[symbol])

@@ -5,8 +5,8 @@
 namespace llm_kernels {
 namespace {
 
-constexpr int kMaxBuckets = 7 * 1024;  // their counters fit 64 KB
-constexpr int kBucketBits = ceil_log2(kMaxBuckets + 1);
+constexpr int kMaxPlanBuckets = 7 * 1024;  // their counters fit 64 KB
+constexpr int kBucketBits = ceil_log2(kMaxPlanBuckets + 1);
 
 // A counting sort in which blocks exchange nothing: each counts all slots for itself, those ahead
 // of its own share apart from the rest. A thread then lays out one expert, and the warps place the
@@ -23,7 +23,7 @@ struct SortSlots : Kernel {
 
   struct Shared {
     PerWarp<int32_t, kThreads> scans[3];
-    Counter counters[kMaxBuckets];  // the launch has room for those in use
+    Counter counters[kMaxPlanBuckets];  // the launch has room for those in use
   };
 
   Routing routing;
@@ -171,7 +171,8 @@ constexpr int kMinShare = 128;
 
 Plan launch_plan(const Routing& routing, int tile_height, int run_height, Context& context) {
   const int64_t slots = routing.slots;
-  const int ways = int(min<int64_t>(routing.adapters + int64_t{1}, kMaxBuckets / routing.experts));
+  const int ways =
+      int(min<int64_t>(routing.adapters + int64_t{1}, kMaxPlanBuckets / routing.experts));
   const int buckets = routing.experts * ways;
   // Only the last piece of a bucket is short, and none is empty.
   const auto most_pieces = [&](int height, int64_t sorted_into) {
@@ -200,7 +201,7 @@ Plan launch_plan(const Routing& routing, int tile_height, int run_height, Contex
   const bool flat =
       !routing.map.data && !ids.wide && (ids.column_stride == 1 || k == 1) && ids.row_stride == k;
   const int64_t share = round_up(ceil_div(slots, sm_count(context)), kMinShare);
-  const size_t unused = (kMaxBuckets - buckets) * sizeof(SortSlots::Counter);
+  const size_t unused = (kMaxPlanBuckets - buckets) * sizeof(SortSlots::Counter);
   device::launch_sized(SortSlots{{},
                                  routing,
                                  plan,
