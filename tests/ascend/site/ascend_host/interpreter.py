@@ -40,9 +40,9 @@ class _Memory:
                 end = tensor.data_ptr() + (last + 1) * tensor.element_size()
                 self.spans.append((tensor.data_ptr(), end))
 
-    def touch(self, pointers, mask):
+    def touch(self, addresses, mask):
         """The enabled addresses, which must all lie in one tensor."""
-        addresses = pointers.data[mask]
+        addresses = addresses[mask]
         if addresses.size:
             low, high = int(addresses.min()), int(addresses.max())
             if not any(start <= low and high < end for start, end in self.spans):
@@ -58,21 +58,27 @@ def _numpy_type(kind):
     return _plain_type(tl.uint64 if kind.scalar.is_ptr() else kind.scalar)
 
 
-def _load(self, pointers, mask, other, *hints):
-    kind = pointers.get_element_ty()
-    dtype = _numpy_type(kind)
-    values = np.zeros(pointers.data.shape, dtype) if other is None else other.data.copy()
-    addresses = _memory.touch(pointers, mask.data)
+def _read(addresses, mask, dtype, other=None):
+    values = np.zeros(addresses.shape, dtype) if other is None else other.data.copy()
+    addresses = _memory.touch(addresses, mask)
     enabled = np.ones(addresses.shape, bool)
     found = interpreter._interpreter.load(addresses, enabled, np.empty(len(enabled), dtype), dtype)
-    values[mask.data] = found
-    return TensorHandle(values, kind)
+    values[mask] = found
+    return values
+
+
+def _write(addresses, values, mask):
+    addresses = _memory.touch(addresses, mask)
+    interpreter._interpreter.store(addresses, values[mask], np.ones(addresses.shape, bool))
+
+
+def _load(self, pointers, mask, other, *hints):
+    kind = pointers.get_element_ty()
+    return TensorHandle(_read(pointers.data, mask.data, _numpy_type(kind), other), kind)
 
 
 def _store(self, pointers, values, mask, *hints):
-    addresses = _memory.touch(pointers, mask.data)
-    enabled = np.ones(addresses.shape, bool)
-    interpreter._interpreter.store(addresses, values.data[mask.data], enabled)
+    _write(pointers.data, values.data, mask.data)
 
 
 def _numbers(handle):
@@ -115,7 +121,7 @@ def _reduce(self, inputs):
 def _patch_language(patch=interpreter._patch_lang):
     patch(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     tl.tensor.__index__ = lambda self: self.handle.data.item()  # numpy deprecates int(vector)
-    shortcuts.install()
+    shortcuts.install(_read, _write)
 
 
 def _argument(kind, value):
