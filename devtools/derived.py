@@ -14,7 +14,8 @@ _README = ROOT / "README.md"
 BACKENDS = ("cuda", "rocm", "xpu", "cpu", "ascend")
 # How a source file gives an op a kernel of each tier. Tests compare it with the built backends.
 _DEFINITIONS = {
-    "tuned": r"^bool launch_tuned\(\s*const {args}&[^;]*{{",
+    "tuned": r"^bool launch_tuned\(\s*const {args}&[^;]*{{"
+    r'|register_kernel\("{name}", .*tier="tuned"',
     "native": r"^(\S+ )?void launch\(\s*const {args}&[^;]*{{|_LAUNCH\({args}\)|^def {name}\(",
 }
 
@@ -49,7 +50,7 @@ def _summary(columns: list[dict[str, list[str]]]) -> Iterable[str]:
         found = [column[op.name] for op in ALL_OPS.values() if op.public_name == function]
         if all("native" in tiers for tiers in found):
             return "kernel"
-        return "composite" if all(tiers == ["composite"] for tiers in found) else "both"
+        return "both" if any("native" in tiers for tiers in found) else "composite"
 
     rows: dict[tuple[str, ...], list[str]] = {}
     for function in sorted({op.public_name for op in ALL_OPS.values()}):

@@ -27,11 +27,24 @@ SLOW_TO_INTERPRET = (
     "(low_rank_rows_outside and bgmv)",
     "(low_rank_values_outside and 256-)",
     "(squares_leave_the_range and 33000)",
+    # Thousands of draws, and what other tests of these ops show in less time.
+    "test_samplers",
+    "rows_of_any_shape",
+    "split_among_blocks",
+    "(test_sample.py and [reference)",
+    "test_varlen",
+    "has_the_bits_of_its_steps",
+    "((awkward_layouts or stride_of_zero or real_chip) and (paged_attention- or sample-))",
+    "((test_attention.py or test_kv_cache.py) and [float16)",
+    "(each_output_against and (attention or cache or sample))",
+    "(real_chip and many_segments)",
+    "(lists_of_pairs and bgmv)",
+    "(both_sides_of_a_limit and moe_sum)",
 )
 # These try the composites of heavy ops, as `test-portable` does. On Ascend it is enough that each
 # runs on that backend's kernels in every dtype.
 SHARED_COMPOSITES = (
-    *(f"test_{name}.py" for name in ("experts", "linear", "packing", "sample")),
+    *(f"test_{name}.py" for name in ("experts", "linear", "packing")),
     "((linear or _experts) and (awkward_layouts or stride_of_zero or test_property))",
 )
 

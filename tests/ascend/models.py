@@ -3,14 +3,16 @@
 import sys
 
 import torch
+from ascend_host import record
 
 from kernels_ascend._launch import Kernel
 from kernels_ascend._registration import _LAUNCHERS, run
-from kernels_common import OPS
+from kernels_common import ALL_OPS
 from kernels_common._examples import Data
 
 BF16, FP32, INT32 = torch.bfloat16, torch.float32, torch.int32
 FLOATS = torch.float16, BF16, FP32
+ON_THE_CUBE = {"_sgmv", "_attend"}
 
 # Beside each op's own models, the sizes that select its other tiles.
 _RANKS = [dict(rank=rank) for rank in (64, 320)]
@@ -18,14 +20,16 @@ OTHER_TILES = {
     "bgmv_expand": _RANKS,
     "sgmv_expand": _RANKS,
     "fp8_quant_static": [dict(blocks=4096), dict(blocks=32), dict(hidden=128, blocks=128)],
+    "paged_attention": [dict(page_size=128), dict(quantised=True)],
     "per_group_fp8_quant": [dict(group_size=7168)],
     "rms_norm": [dict(heads=32, hidden=128)],
     "rotary_embedding": [dict(cache_type=FP32)],
     "topk_softmax": [dict(experts=512, k=10), dict(experts=4096, k=4096)],
+    "write_kv_cache": [dict(quantised=True)],
 }
 
 
-class _Shapes(Data):
+class Shapes(Data):
     def __post_init__(self):
         self._generator = None  # the meta device has none
 
@@ -35,11 +39,19 @@ def empty(dtype, *shape):
 
 
 def calls(tokens, dtype, names=_LAUNCHERS):
-    data = _Shapes(torch.device("meta"), dtype=dtype)
+    data = Shapes(torch.device("meta"), dtype=dtype)
     for name in names:
-        for model in OPS[name].examples.models.values():
+        for model in ALL_OPS[name].examples.models.values():
             for changes in ({}, *OTHER_TILES.get(name, ())):
-                yield name, *OPS[name].example(data, tokens, **model | changes).values()
+                yield name, *ALL_OPS[name].example(data, tokens, **model | changes).values()
+
+
+def gated_calls():
+    """Those whose kernels the compiler and the front ends must take."""
+    for dtype in FLOATS:
+        types = [str(dtype).removeprefix("torch.")]
+        names = [n for n, f in _LAUNCHERS.items() if not record.is_spared(f.__module__, types)]
+        yield from calls(512, dtype, names)
 
 
 def launch(some_calls):

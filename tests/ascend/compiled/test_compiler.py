@@ -46,8 +46,8 @@ def faults(specialisation):
     except compiler.CompileError as error:
         return [str(error)]
     found = hazards(specialisation.name, ttir, linalg)
-    if ("mma_tile" in planned) != (specialisation.name == "_sgmv"):
-        found.append("sgmv, and nothing else, must use the cube unit")
+    if ("mma_tile" in planned) != (specialisation.name in models.ON_THE_CUBE):
+        found.append("sgmv and attention, and nothing else, must use the cube unit")
     return [f"{specialisation}: {fault}" for fault in found]
 
 
@@ -62,10 +62,10 @@ def names(specialisations):
 
 def test_every_specialisation_compiles():
     launched = selected_by(record.replay)
-    calls = [call for dtype in models.FLOATS for call in models.calls(512, dtype)]
+    calls = list(models.gated_calls())
     real = selected_by(functools.partial(models.launch, calls))
     unfused = {name for name, op in OPS.items() if not isinstance(op, Fusion)}
-    assert {call[0] for call in calls} == unfused
+    assert {call[0] for call in calls} >= unfused
     assert names(launched) == names(real) == models.kernel_names()
     print(f"{len(launched | real)} specialisations, {len(real)} of them for real models")
     assert not (found := gate(launched | real)), "\n".join(found)

@@ -34,7 +34,7 @@ def test_this_is_the_release_that_was_asked_for():
 
 
 def test_every_kernel_that_a_model_selects():
-    found = compiled(call for dtype in models.FLOATS for call in models.calls(512, dtype))
+    found = compiled(models.gated_calls())
     assert set(found.values()) == models.kernel_names()
 
 

@@ -1,9 +1,13 @@
 """The mended interpreter, and what only it can show. Runs with the conformance suite."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import triton.language as tl
 from ascend_host import driver, record
+from conformance import attention
+from conformance.compare import assert_all_same_bits
 from conformance.rig import Rig
 from conformance.samples import each_sample, sample
 from triton.runtime.interpreter import interpreter_builder
@@ -47,3 +51,19 @@ def test_sgmv_shares_its_tiles_evenly(device, monkeypatch, lengths):
     K.sgmv_shrink(x, a, out, torch.tensor(lengths), torch.zeros(len(lengths), dtype=torch.int32))
     assert (out == 8).all()
     assert 5 <= min(tiles) <= max(tiles) <= min(tiles) + 1
+
+
+@pytest.mark.parametrize("window", [None, 45])
+def test_attention_has_the_same_bits_in_any_batch(device, window):
+    """A chunk among others, whose tiles hold queries, and decodes, whose tiles hold heads."""
+    rig = Rig(device, seed=window or 0)
+    batch = attention.draw(rig, [(3, 20), (34, 100)], torch.float32, heads=2, kv_heads=1)
+
+    def attend(batch):
+        return K.paged_attention(**vars(batch.paged(rig, 48)), window=window, return_lse=True)
+
+    whole = attend(batch)
+    for query in (0, 13, 33):
+        alone = batch.select(1).with_keys(slice(67 + query))
+        alone = replace(alone, queries=[batch.queries[1][query, None]])
+        assert_all_same_bits(attend(alone), [each[3 + query, None] for each in whole])

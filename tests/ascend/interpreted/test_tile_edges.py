@@ -2,17 +2,20 @@
 
 import pytest
 import torch
-from conformance import lora
-from conformance.calls import Call, free
+from conformance import attention, lora
+from conformance.calls import Call, free, in_place
 from conformance.compare import assert_agree
 from conformance.layouts import AWKWARD, DENSE
 from conformance.rig import Rig
+from conformance.samples import sample
 from conformance.test_activation import check_random
 from conformance.test_fp8_groups import quantise_random
 from conformance.test_grouped_topk import by_groups, by_sigmoid
+from conformance.test_kv_cache import check_fusion, fused_arguments
 from conformance.test_moe_align import align, draw
 from conformance.test_norm import each_form, normalise_random
 from conformance.test_rotary import rotate_random
+from conformance.test_sample import PROCESSED
 from conformance.test_topk import route
 
 import llm_kernels as K
@@ -76,3 +79,46 @@ def test_fp8_groups(rig, shape):
 @pytest.mark.parametrize("block_size", [1, 70_000])
 def test_align(rig, block_size):
     align(rig, draw(rig, 1500, 3), 3, block_size)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads", "page_size"),
+    [([(33, 170), (1, 129)], 2, 129), ([(2, 34)], 66, 33)],
+    ids=["queries", "heads"],
+)
+def test_attention(rig, lengths, heads, page_size):
+    batch = attention.draw(rig, lengths, heads=heads, kv_heads=2, size=130, value_size=129)
+    attention.check(rig, batch, page_size, window=131, sinks=rig.normal(heads) + 4)
+
+
+@pytest.mark.parametrize("neox", [True, False])
+@pytest.mark.parametrize(("heads", "size", "rotated"), [(33, 46, 20), (5, 1026, 130)])
+def test_norm_rotary_cache(rig, heads, size, rotated, neox):
+    query = in_place(rig.normal(2, heads, size, dtype=torch.bfloat16))
+    arguments = fused_arguments(rig, 2, size=size, rotated=rotated, value_size=264)
+    table = arguments["cos_sin_cache"].float()
+    check_fusion(rig, arguments | dict(query=query, cos_sin_cache=table, is_neox=neox))
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("write_kv_cache", dict(kv_heads=17)), ("merge_attention", dict(heads=33))],
+    ids=["write_kv_cache", "merge_attention"],
+)
+def test_more_heads_than_a_tile_has(rig, name, sizes):
+    call = sample(rig, name, 2, head_size=130, **sizes)
+    call.assert_agree(rig.run(call), rig.reference(call))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_sampling_cuts_among_ties_in_any_tile(rig, dtype):
+    """The best 1,500 logits are equal. A processed log-probability tells how many of them stay."""
+    logits = rig.normal(2100, dtype=dtype).clamp(max=2)
+    logits[600:] = 3
+    settings = dict(
+        top_k=rig.tensor([1, 424, 425, 1449, 1700, 0, 1200], torch.int32),
+        top_p=rig.tensor([1, 1, 1, 1, 1, 0.99, 0.5]),
+        seeds=torch.arange(7) - 2**40,
+    )
+    call = Call(K.sample, logits.expand(7, -1), **settings, **PROCESSED)
+    torch.testing.assert_close(rig.run(call), list(rig.reference(call)), rtol=0, atol=1e-5)

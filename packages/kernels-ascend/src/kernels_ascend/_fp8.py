@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ._launch import Kernel, matrix, piece, unused, vector_programs
-from ._pieces.fp8_codec import TOPS, as_codes, divide, store_fp8
+from ._pieces.fp8_codec import TOPS, as_codes, divide, inverse, reciprocal, scaled, store_fp8
 from ._pieces.planes import TILE, find_band, planes_of, tile_for
 from ._pieces.reductions import larger, magnitudes, row_amax
 from ._pieces.tiles import extent, load_row, load_strided, load_tile, store_strided
@@ -16,26 +16,6 @@ from ._pieces.tiles import extent, load_row, load_strided, load_tile, store_stri
 __all__ = ["fp8_quant_per_tensor", "fp8_quant_per_token", "fp8_quant_static", "per_group_fp8_quant"]
 
 _MOST_PEAKS = 64  # programs that look for a tensor's amax
-
-
-@piece
-def _reciprocal(values: tl.tensor) -> tl.tensor:
-    return divide(tl.full(values.shape, 1.0, tl.float32), values)
-
-
-@piece
-def _inverse(scales: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A factor and a divisor: 1 / scale and 1 where that factor is normal, else 1 and scale."""
-    reciprocals = _reciprocal(scales)
-    sizes = tl.abs(reciprocals)
-    normal = (sizes >= 2.0**-126) & (sizes < float("inf"))
-    return tl.where(normal, reciprocals, 1.0), tl.where(normal, 1.0, scales)
-
-
-@piece
-def _scaled(values: tl.tensor, factors: tl.tensor, divisors: tl.tensor) -> tl.tensor:
-    """Applies an `_inverse`. A zero stays one under any scale."""
-    return divide(values * factors, tl.where(values == 0, 1.0, divisors))
 
 
 @Kernel
@@ -62,11 +42,11 @@ def _quantise_static(
         values = load_tile(source, x_line, rows, columns, ROWS, COLUMNS).to(tl.float32)
         if PER_COLUMN:
             tile = load_tile(scales + first, scale_line, rows, columns, ROWS, COLUMNS)
-            factors, divisors = _inverse(tile)
-            values = _scaled(values, factors, divisors)
+            factors, divisors = inverse(tile)
+            values = scaled(values, factors, divisors)
         else:
-            factor, divisor = _inverse(load_strided(scales, scale_line, rows, ROWS)[:, None])
-            values = _scaled(values, factor, divisor)
+            factor, divisor = inverse(load_strided(scales, scale_line, rows, ROWS)[:, None])
+            values = scaled(values, factor, divisor)
         target = out + outer * out_outer + inner * out_inner + line * out_line + first
         store_fp8(target, out_line, rows, columns, values, top)
 
@@ -111,13 +91,13 @@ def _quantise_per_tensor(
     if tl.program_id(0) == 0:
         tl.store(scale, found)
     # The compiler has no correctly rounded division of scalars.
-    factors, divisors = _inverse(scales)
+    factors, divisors = inverse(scales)
     factor = tl.max(tl.where(scales == found, factors, 0.0), 0)
     divisor = tl.max(tl.where(scales == found, divisors, 0.0), 0)
     for item in range(tl.program_id(0), tiles, tl.num_programs(0)):
         token, first, rows, columns = _tile_of(item, tokens, width, ROWS, COLUMNS)
         tile = load_tile(x + token * x_stride + first, x_stride, rows, columns, ROWS, COLUMNS)
-        values = _scaled(tile.to(tl.float32), factor, divisor)
+        values = scaled(tile.to(tl.float32), factor, divisor)
         store_fp8(out + token * out_stride + first, out_stride, rows, columns, values, top)
 
 
@@ -145,7 +125,7 @@ def _quantise_rows(
             if power_of_two:  # any fraction bit carries into the exponent
                 raised = (found.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
                 found = raised.to(tl.float32, bitcast=True)
-            factors = _reciprocal(found)[:, None]
+            factors = reciprocal(found)[:, None]
         else:
             if bounded:
                 most = tl.load(bound)

@@ -66,6 +66,16 @@ def unused(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return like.new_empty(1, dtype=dtype)
 
 
+def optional(vector: torch.Tensor | None, like: torch.Tensor) -> tuple[torch.Tensor, int, bool]:
+    """The arguments for fp32 values or None: a tensor, its stride, and whether it is given.
+
+    A single value has a stride of 0, and so serves any index.
+    """
+    if vector is None:
+        return unused(like, torch.float32), 0, False
+    return vector, vector.stride(0) if vector.numel() > 1 else 0, True
+
+
 @cache
 def _properties() -> dict[str, int]:
     """A machine's NPUs are all alike."""

@@ -5,18 +5,12 @@ from torch import Tensor
 
 from ._launch import Kernel, Tile, matrix, piece, unused, vector_programs
 from ._pieces.indices import as_words, is_within, load_index
-from ._pieces.tiles import extent, load_row, load_tile, store_tile
+from ._pieces.pairs import load_angles, turn, turn_adjacent
+from ._pieces.tiles import extent, load_tile, store_tile
 
 __all__ = ["rotary_embedding"]
 
 _TILE = Tile(16, 64)  # heads by pairs
-
-
-@piece
-def _turn(
-    x: tl.tensor, y: tl.tensor, cos: tl.tensor, sin: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    return x * cos - y * sin, y * cos + x * sin
 
 
 @piece
@@ -33,16 +27,13 @@ def _rotate_heads(
             low = start + head * stride + first
             x = load_tile(low, stride, rows, count, HEADS, PAIRS).to(tl.float32)
             y = load_tile(low + pairs, stride, rows, count, HEADS, PAIRS).to(tl.float32)
-            x, y = _turn(x, y, cos, sin)
+            x, y = turn(x, y, cos, sin)
             store_tile(low, stride, rows, count, x)
             store_tile(low + pairs, stride, rows, count, y)
         else:
-            # Pairs are taken apart on the core: memory only moves adjacent elements quickly.
             corner = start + head * stride + 2 * first
             both = load_tile(corner, stride, rows, 2 * count, HEADS, 2 * PAIRS).to(tl.float32)
-            even, odd = tl.split(tl.reshape(both, (HEADS, PAIRS, 2)))
-            even, odd = _turn(even, odd, cos, sin)
-            store_tile(corner, stride, rows, 2 * count, tl.interleave(even, odd))
+            store_tile(corner, stride, rows, 2 * count, turn_adjacent(both, cos, sin))
 
 
 @Kernel
@@ -67,8 +58,7 @@ def _rotate(
             k = key + batch * key_batch + token * key_token + offset
             for first in range(0, pairs, PAIRS):
                 count = extent(pairs, first, PAIRS)
-                cos = load_row(angles + first, count, PAIRS).to(tl.float32)[None, :]
-                sin = load_row(angles + pairs + first, count, PAIRS).to(tl.float32)[None, :]
+                cos, sin = load_angles(angles + first, pairs, count, PAIRS)
                 sin *= direction
                 _rotate_heads(
                     q, query_head, query_heads, cos, sin, pairs, first, count, neox, HEADS, PAIRS

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from kernels_common import OPS, Backend
+from kernels_common import ALL_OPS, Backend
 
 _LIBRARY = torch.library.Library("llm_kernels", "IMPL")
 
@@ -21,14 +21,15 @@ def _probe():
 def _load():
     from kernels_ascend._registration import _LAUNCHERS, register
 
-    from . import driver, interpreter
+    from . import driver, grouped_matmul, interpreter
 
     interpreter.mend()
     driver.stand_in()
-    register()
+    grouped_matmul.stand_in()
+    register("cpu")
     npu = torch.DispatchKeySet(torch.DispatchKey.PrivateUse1)
     for name in _LAUNCHERS:
-        _LIBRARY.impl(name, partial(OPS[name].overload.redispatch, npu), "CPU")
+        _LIBRARY.impl(name, partial(ALL_OPS[name].overload.redispatch, npu), "CPU")
 
 
 backend = Backend(

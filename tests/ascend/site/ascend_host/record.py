@@ -10,7 +10,16 @@ import triton.language as tl
 
 VARIABLE = "ASCEND_HOST_LAUNCHES"  # names the file
 
+# These take seconds to compile, and their buffers are as large in fp16 as in bf16.
+_SLOW_TO_COMPILE = [f"kernels_ascend._{name}" for name in ("attention", "kv_cache", "sample")]
+
 _noted = set()
+
+
+def is_spared(module, dtypes):
+    """Whether the gates leave out a module's kernels for a launch that has these dtypes' names."""
+    every_type = os.environ.get("ASCEND_HOST_EVERY_TYPE") == "1"
+    return module in _SLOW_TO_COMPILE and "float16" in dtypes and not every_type
 
 
 def note(function, arguments, options):
@@ -33,6 +42,8 @@ def replay():
     """Launches each noted kernel again, on tensors with no memory."""
     for line in Path(os.environ[VARIABLE]).read_text().splitlines():
         module, name, plain, options = json.loads(line)
+        if is_spared(module, plain):
+            continue
         arguments = [
             torch.empty(1, dtype=getattr(torch, value), device="meta")
             if isinstance(value, str)

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from .._launch import piece, unused
-from .tiles import load_row, store_strided
+from .tiles import load_row, load_strided, store_strided
 
 
 def as_words(
@@ -56,6 +56,18 @@ def load_indices(
         indices = _as_float(low, high)
     else:
         indices = load_row(words, count, COUNT).to(tl.float32)
+    return indices
+
+
+@piece
+def load_strided_indices(
+    words: tl.tensor, stride: tl.tensor, wide: tl.tensor, count: tl.tensor, COUNT: tl.constexpr
+) -> tl.tensor:
+    """As `load_indices`, with any stride."""
+    low = load_strided(words, stride, count, COUNT)
+    indices = low.to(tl.float32)
+    if wide:
+        indices = _as_float(low, load_strided(words + 1, stride, count, COUNT))
     return indices
 
 

@@ -13,6 +13,11 @@ def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @piece
+def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@piece
 def magnitudes(values: tl.tensor) -> tl.tensor:
     """Absolute values in fp32, with 0 for NaN."""
     absolute = tl.abs(values.to(tl.float32))

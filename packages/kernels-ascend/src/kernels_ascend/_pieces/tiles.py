@@ -44,6 +44,18 @@ def load_strided(
 
 
 @piece
+def load_optional(
+    start: tl.tensor, stride: tl.tensor, given: tl.tensor, default: tl.tensor,
+    count: tl.tensor, COUNT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """As `load_strided` if the fp32 values are `given`, and else `default` throughout."""
+    values = tl.full((COUNT,), default, tl.float32)
+    if given:
+        values = load_strided(start, stride, count, COUNT)
+    return values
+
+
+@piece
 def store_strided(start: tl.tensor, stride: tl.tensor, count: tl.tensor, values: tl.tensor) -> None:
     lane = tl.arange(0, values.shape[0])
     tl.store(start + lane * stride, values.to(start.dtype.element_ty), mask=lane < count)
