@@ -42,7 +42,7 @@ def _pack_zeros(qzeros: Tensor) -> Tensor:
     return pack(_transposed(unpack(qzeros), 2))
 
 
-def _awq_words(nibbles: Tensor) -> Tensor:
+def awq_words(nibbles: Tensor) -> Tensor:
     return pack(_transposed(nibbles, 4))
 
 
@@ -53,8 +53,8 @@ def _transposed(nibbles: Tensor, rows: int) -> Tensor:
 
 
 _LAYOUTS = {
-    "qweight": Layout(_pack_codes, lambda runs: _awq_words(from_runs(runs).mT)),
-    "qzeros": Layout(_pack_zeros, lambda words: _awq_words(unpack(words))),
+    "qweight": Layout(_pack_codes, lambda runs: awq_words(from_runs(runs).mT)),
+    "qzeros": Layout(_pack_zeros, lambda words: awq_words(unpack(words))),
 }
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from kernels_common._ops.packing import pack_awq, pack_gptq
 from kernels_common._weights import BLOCK, RUN, from_runs, pack, unpack
 
+from .._awq import awq_words
 from .._routing import HALVES, Unserved
 
 _EIGHTS = -0x77777778  # a word of symmetric zero points
@@ -147,19 +148,14 @@ class Int4:
         is_transposed = self.label not in ("AWQ", "GPTQ")
         found = {self.codes: codes, self.scales: scales.data.mT if is_transposed else scales.data}
         if self.zeros:
-            found[self.zeros] = zeros.data.mT if is_transposed else _awq_words(unpack(zeros.data))
+            found[self.zeros] = zeros.data.mT if is_transposed else awq_words(unpack(zeros.data))
         return {name: t.clone(memory_format=torch.contiguous_format) for name, t in found.items()}
 
     def _stored(self, nibbles: Tensor) -> Tensor:
         """The checkpoint's words, from the `[out, in]` codes."""
         if self.label == "AWQ":
-            return _awq_words(nibbles.mT)
+            return awq_words(nibbles.mT)
         return pack(nibbles).mT if self.label == "GPTQ" else pack(nibbles)
-
-
-def _awq_words(nibbles: Tensor) -> Tensor:
-    """A word holds its four even outputs, and then its four odd ones."""
-    return pack(nibbles.unflatten(-1, (-1, 4, 2)).mT.flatten(-3))
 
 
 Format = Plain | Fp8 | Int4
