@@ -5,7 +5,9 @@ from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import pytest
 import torch
+import vllm
 from torch.overrides import _pop_mode_temporarily
 from vllm import plugins
 from vllm.config import get_current_vllm_config
@@ -17,9 +19,11 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.model_loader import base_loader, utils
+from vllm.model_executor.model_loader.reload import inplace
 from vllm.platforms import current_platform
 
 FLOATS = [torch.float32, torch.bfloat16]
+since_0_36 = pytest.mark.skipif(vllm.__version__.startswith("0.35."), reason="vLLM 0.35 lacks it")
 
 
 class ModelSettings:
@@ -67,6 +71,16 @@ def finish_loading(*layers, stock=False):
     with no_default_device():
         (utils if stock else base_loader).process_weights_after_loading(model, settings, device)
     return model
+
+
+def reload_in_place(model, fill):
+    """As the model runner does. `fill` loads the new weights, and its result is returned."""
+    config, results = get_current_vllm_config(), []
+    model.load_weights = lambda weights: results.append(fill())
+    places = [each.data_ptr() for each in model.parameters()]
+    inplace.reload_weights(config, model, [], None, True)
+    assert [each.data_ptr() for each in model.parameters()] == places
+    return results[0]
 
 
 def assert_near(got, exact, share):

@@ -8,11 +8,19 @@ from vllm.lora import layers as lora
 from vllm.lora.punica_wrapper import get_punica_wrapper
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
 from llm_kernels.integrations._vllm import model
 
 from .checkpoints import matrix, quant_config, tolerance
-from .harness import assert_near, calls, finish_loading, no_default_device
+from .harness import (
+    assert_near,
+    calls,
+    finish_loading,
+    no_default_device,
+    reload_in_place,
+    since_0_36,
+)
 
 EXPERTS, HIDDEN, INNER = 4, 256, 256
 SHAPES = {"w1": (INNER, HIDDEN), "w2": (HIDDEN, INNER), "w3": (INNER, HIDDEN)}
@@ -73,15 +81,17 @@ def test_each_format(format, config, log):
         assert_near(got, exact(weights, x, scores), tolerance(format))
 
 
-@pytest.mark.parametrize("format", ["plain", "int4 zeros", "fp8 tensor"])
-def test_reloaded_weights_lie_where_a_graph_reads_them(format, config):
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [("layerwise", name) for name in ("plain", "int4 zeros", "fp8 tensor")]
+    + [("direct", name) for name in FORMATS],
+)
+def test_reloaded_weights_lie_where_a_graph_reads_them(mode, format, config, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     layer, _ = moe(format)
-    finish_loading(layer)
-    places = [each.data_ptr() for each in layer.parameters()]
-    reload.initialize_layerwise_reload(layer)
-    weights, (x, scores) = fill(layer, format), inputs(3)
-    reload.finalize_layerwise_reload(layer, config.model_config)
-    assert [each.data_ptr() for each in layer.parameters()] == places
+    loaded, (x, scores) = finish_loading(layer), inputs(3)
+    assert reloads_directly(loaded) == (mode == "direct")
+    weights = reload_in_place(loaded, lambda: fill(layer, format))
     assert_near(run(layer, config, x, scores), exact(weights, x, scores), tolerance(format))
 
 
@@ -99,6 +109,17 @@ def test_what_stays_with_vllm(options, reason, config, log):
     model.adopt(layer, config)
     assert layer.routed_experts.quant_method is method
     assert f"leaves experts to vLLM: {reason}" in log.text
+
+
+@since_0_36
+def test_experts_that_no_adapter_may_change(config, log):
+    config.lora_config = LoRAConfig(target_modules=["o_proj"])
+    layer, weights = moe("awq")
+    finish_loading(layer)
+    assert "serves AWQ experts x 1" in log.text
+    x, scores = inputs(3)
+    with calls("topk_softmax", int4_experts=1):
+        assert_near(run(layer, config, x, scores), exact(weights, x, scores), tolerance("awq"))
 
 
 def test_adapters(config, device):

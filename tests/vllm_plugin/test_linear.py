@@ -5,15 +5,18 @@ import torch
 from vllm import envs
 from vllm.config.lora import LoRAConfig
 from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from vllm.model_executor.models.qwen3 import Qwen3MLP
 
 from llm_kernels.integrations._vllm import model
 
 from .checkpoints import CONFIGS, load, quant_config, tolerance
-from .harness import assert_near, calls, finish_loading, no_default_device
+from .harness import assert_near, calls, finish_loading, no_default_device, reload_in_place
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -90,16 +93,32 @@ def test_one_graph_takes_any_number_of_tokens(format):
                 assert_near(compiled(x), exact(x), tolerance(format))
 
 
-@pytest.mark.parametrize("format", ["plain", "awq", "fp8 static"])
-def test_reloaded_weights_lie_where_a_graph_reads_them(format, config):
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [("layerwise", name) for name in ("plain", "awq", "fp8 static")]
+    + [("direct", name) for name in FORMATS],
+)
+def test_reloaded_weights_lie_where_a_graph_reads_them(mode, format, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     layer, _ = mlp(format)
+    loaded, x = finish_loading(layer), torch.randn(7, HIDDEN)
+    assert reloads_directly(loaded) == (mode == "direct")
+    for _ in range(2):
+        exact = reload_in_place(loaded, lambda: fill(layer, format))
+        assert_near(layer(x), exact(x), tolerance(format))
+
+
+def test_an_input_that_the_layer_before_has_quantised():
+    layer = linear.RowParallelLinear(HIDDEN, 128, False, quant_config=quant_config("fp8 blocks"))
+    weight = load(layer, "fp8 blocks", 128, HIDDEN)
     finish_loading(layer)
-    places = [each.data_ptr() for each in layer.parameters()]
-    reload.initialize_layerwise_reload(layer)
-    exact, x = fill(layer, format), torch.randn(7, HIDDEN)
-    reload.finalize_layerwise_reload(layer, config.model_config)
-    assert [each.data_ptr() for each in layer.parameters()] == places
-    assert_near(layer(x), exact(x), tolerance(format))
+    codes = torch.randn(5, HIDDEN).to(torch.float8_e4m3fn)
+    scales = torch.rand(2, 5, dtype=torch.float32).T  # column-major
+    x = QuantizedActivation(codes, scales, torch.bfloat16, codes.shape, kFp8Dynamic128Sym)
+    with calls(fp8_linear=1):
+        got, _ = layer(x)
+    exact = codes.float() * scales.repeat_interleave(128, 1) @ weight.T
+    assert_near(got, exact, tolerance("plain"))
 
 
 def test_a_product_under_autocast_stays_with_torch(device):
@@ -132,7 +151,7 @@ OBSTACLES = {
         lambda config, patch: patch.setattr(config.kernel_config, "linear_backend", "torch"),
     ),
     "only on Hopper": ("awq", lambda config, patch: patch.setattr(model, "is_hopper", bool)),
-    "it is 0.36.0": ("awq", lambda config, patch: patch.setattr("vllm.__version__", "0.36.0")),
+    "it is 0.37.0": ("awq", lambda config, patch: patch.setattr("vllm.__version__", "0.37.0")),
 }
 
 

@@ -1,18 +1,21 @@
 """Nothing changes unless the user asks, and then only on a vLLM that the plugin knows."""
 
+import os
 import subprocess
 import sys
 from importlib import metadata
 
 import pytest
 import torch
+import vllm
 from vllm import _custom_ops
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.platforms import current_platform
 
-from .harness import calls, load_plugins
+from .harness import calls, load_plugins, since_0_36
 
 
 def state():
@@ -20,7 +23,7 @@ def state():
 
 
 def test_this_is_the_official_release():
-    assert metadata.version("vllm") == "0.35.0"
+    assert vllm.__version__ == metadata.version("vllm") == os.environ["TESTED_VLLM"]
 
 
 @pytest.mark.parametrize("names", [None, "", "another", "llm_kernels_too"])
@@ -130,3 +133,10 @@ def test_custom_ops_still_switches_a_layer(custom_ops, expected, config, plugin)
     config.compilation_config.custom_ops = custom_ops
     with calls(**expected):
         RMSNorm(8)(torch.ones(2, 8))
+
+
+@since_0_36
+def test_a_layer_may_switch_itself_on(config, plugin):
+    config.compilation_config.custom_ops = ["none"]
+    with calls(silu_and_mul=1):
+        SiluAndMul(enforce_enable=True)(torch.ones(2, 8))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import vllm.config
 from safetensors.torch import load_file
 from vllm.model_executor.kernels.linear import CPUWNA16LinearKernel
 from vllm.model_executor.model_loader.reload import inplace
@@ -10,7 +11,7 @@ from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLo
 from . import test_experts as experts
 from . import test_linear as linear
 from .checkpoints import tolerance
-from .harness import assert_near, finish_loading, no_default_device
+from .harness import assert_near, finish_loading, no_default_device, since_0_36
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +72,15 @@ def test_a_sharded_state_stays_with_vllm(make, format, load_format, config, log)
     config.load_config.load_format = load_format
     ours, stock = (loaded(make, format, config, stock)[0] for stock in (False, True))
     assert f"to vLLM: load_format={load_format}" in log.text
+    torch.testing.assert_close(dict(ours.named_parameters()), dict(stock.named_parameters()))
+
+
+@since_0_36
+@pytest.mark.parametrize(("make", "format"), [(linear.mlp, "awq"), (experts.moe, "plain")])
+def test_peers_are_offered_vllms_layouts(make, format, config, log):
+    config.model_share_config = vllm.config.ModelShareConfig()
+    ours, stock = (loaded(make, format, config, stock)[0] for stock in (False, True))
+    assert "to vLLM: model_share_config is set" in log.text
     torch.testing.assert_close(dict(ours.named_parameters()), dict(stock.named_parameters()))
 
 

@@ -91,7 +91,7 @@ def adopt(layer: Any, config: Any, fixed_layouts: str | None) -> str | None:
     if fixed_layouts or type(layer) is not _RoutedExperts:
         raise Unserved(fixed_layouts or "the model may read their weights itself")
     formats = _formats(layer)
-    if config.lora_config is None:
+    if not layer.moe_config.is_lora_enabled:
         parts.require(f"{formats[0].kind} experts")
         StockState(layer, formats, config)
         _take(layer, formats)

@@ -41,11 +41,10 @@ def running(model: nn.Module) -> Iterator[str]:
 
 def _expect_options(layer: type, options: str) -> None:
     """An option of the constructor that we do not know could change what the layer computes."""
-    found = list(inspect.signature(vars(layer)["__init__"]).parameters)[1:]
+    _, *names = inspect.signature(vars(layer)["__init__"]).parameters
+    found = [name for name in names if name != "enforce_enable"]  # which only chooses the forward
     if found != options.split():
-        raise Mismatch(
-            f"{layer.__name__} takes {found}, where vLLM 0.35.0's takes {options.split()}"
-        )
+        raise Mismatch(f"{layer.__name__} takes {found}, where we know {options.split()}")
 
 
 def _variants(layer: Any) -> Iterator[Any]:

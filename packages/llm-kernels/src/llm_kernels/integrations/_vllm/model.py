@@ -14,7 +14,7 @@ from .._routing import Unserved
 from . import fusions, layers, parts
 from .routing import LOG, Change, report_left
 
-_RELEASE = "0.35."  # whose classes the parts reach into
+_RELEASES = ("0.35.", "0.36.")  # whose classes the parts reach into
 _CACHE_KEY = "LLM_KERNELS_IN_VLLM"
 _CHECKPOINT_LOADERS = {
     *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
@@ -66,8 +66,8 @@ def adopt(model: nn.Module, config: Any) -> None:
 
 def _obstacle(model: nn.Module) -> str | None:
     version = import_module("vllm").__version__
-    if not version.startswith(_RELEASE):
-        return f"it is {version}, and they are written for {_RELEASE}0"
+    if not version.startswith(_RELEASES):
+        return f"it is {version}, and they are written for {'0 and '.join(_RELEASES)}0"
     if not is_hopper():
         return "ours have been measured against its own only on Hopper"
     device_type = import_module("vllm.platforms").current_platform.device_type
@@ -91,7 +91,9 @@ def _fixed_layouts(modules: list[nn.Module], config: Any) -> str | None:
     is_processed = import_module("vllm.model_executor.utils").is_weights_pre_processed()
     if is_processed or config.load_config.load_format not in _CHECKPOINT_LOADERS:
         return f"load_format={config.load_config.load_format} may bring vLLM's own layouts"
-    return "weight_transfer_config is set" if config.weight_transfer_config else None
+    # With these, weights come from or go to another process as they lie. 0.35 lacks the second.
+    settings = "weight_transfer_config", "model_share_config"
+    return next((f"{name} is set" for name in settings if getattr(config, name, None)), None)
 
 
 def _adopt_parts(model: nn.Module, config: Any) -> Iterator[str]:

@@ -63,7 +63,7 @@ def expect_signature(ours: Function, theirs: Function) -> None:
     lacking = expected[len(got) :]
     if got != expected[: len(got)] or any(option.default is option.empty for option in lacking):
         name = f"{theirs.__module__}.{theirs.__qualname__}"
-        raise Mismatch(f"{name} takes {found}, where vLLM 0.35.0's takes {known}")
+        raise Mismatch(f"{name} takes {found}, where vLLM 0.36.0's takes {known}")
 
 
 def _bare(function: Function) -> inspect.Signature:

@@ -94,7 +94,11 @@ def _follow_reloads() -> None:
 
     @wraps(theirs)
     def reload(
-        vllm_config: Any, model: nn.Module, weights_iterator: Any, is_checkpoint_format: bool
+        vllm_config: Any,
+        model: nn.Module,
+        weights_iterator: Any,
+        is_checkpoint_format: bool,
+        **configs: Any,
     ) -> Any:
         for name, layer in () if is_checkpoint_format else model.named_modules():
             stock = getattr(layer, "_llm_kernels_stock", None)
@@ -103,6 +107,6 @@ def _follow_reloads() -> None:
                     f"llm-kernels holds {name} in another layout than vLLM's kernel. Reload it in "
                     "the checkpoint's format, or set weight_transfer_config to keep vLLM's kernels"
                 )
-        return theirs(vllm_config, model, weights_iterator, is_checkpoint_format)
+        return theirs(vllm_config, model, weights_iterator, is_checkpoint_format, **configs)
 
     module.reload_weights_from_iterator = reload
