@@ -19,6 +19,7 @@ from devtools import (
     ascend,
     compute_sanitizer,
     cuda,
+    engines,
     release,
     rocm,
     sanitizers,
@@ -27,10 +28,8 @@ from devtools import (
 )
 from devtools.environment import (
     CACHE,
-    TOOLCHAINS,
     Environment,
     for_device,
-    layered,
     managed,
     option_parser,
     requirements,
@@ -218,14 +217,17 @@ def test_ascend_host(session: nox.Session) -> None:
 
 @nox.session(name="test-vllm")
 def test_vllm(session: nox.Session) -> None:
-    """Test the vLLM plugin on the CPU, against the official package's own layers."""
-    _pytest(_with_vllm(session), "cpu", session.posargs, ("tests/vllm_plugin",))
+    """Test the vLLM plugin on the CPU, in the official layers. `-- --older` takes 0.35.0."""
+    older, arguments = engines.options(session)
+    environment, version = engines.vllm(session, older)
+    _pytest(environment, "cpu", arguments, ("tests/vllm_plugin",), TESTED_VLLM=version)
 
 
 @nox.session(name="test-vllm-ascend")
 def test_vllm_ascend(session: nox.Session) -> None:
     """Test the vLLM plugin on the CPU, beside vllm-ascend's registration and in its LoRA."""
-    environment, version = ascend.with_alone(_with_vllm(session), "vllm-ascend")
+    environment, _ = engines.vllm(session, older=True)
+    environment, version = ascend.with_alone(environment, "vllm-ascend")
     suite = ("tests/vllm_plugin_ascend",)
     _pytest(environment, "cpu", session.posargs, suite, ASCEND_HOST_VLLM_ASCEND=version)
 
@@ -233,14 +235,8 @@ def test_vllm_ascend(session: nox.Session) -> None:
 @nox.session(name="test-sglang")
 def test_sglang(session: nox.Session) -> None:
     """Test the SGLang plugin on the CPU, in the official engine. `-- --older` takes 0.5.23."""
-    parser = option_parser()
-    parser.add_argument("--older", action="store_true")
-    options, arguments = parser.parse_known_args(session.posargs)
-    environment = _with_engine(managed(session, "build", "test", "model"), "sglang")
-    if options.older:
-        environment.module("pip", "install", "--quiet", *requirements("sglang-older-imports"))
-        environment, _ = ascend.with_alone(environment, "sglang-older")
-    _pytest(environment, "cpu", ["-q", *arguments], ("tests/sglang_plugin",))
+    older, arguments = engines.options(session)
+    _pytest(engines.sglang(session, older), "cpu", ["-q", *arguments], ("tests/sglang_plugin",))
 
 
 @nox.session(name="test-signatures")
@@ -248,11 +244,7 @@ def test_signatures(session: nox.Session) -> None:
     """Compare the drop-in modules' signatures with the source in their originals' wheels."""
     environment = managed(session, "test")
     for need in requirements("upstream"):
-        folder = TOOLCHAINS / "upstream" / need
-        if not any(folder.glob("*.whl")):
-            options = "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder
-            environment.module("pip", "download", *options, need)
-        environment = environment.with_folder(next(folder.glob("*.whl")))
+        environment = environment.with_folder(engines.downloaded(environment, need))
     for name in wheels.CORE:
         environment = environment.with_folder(wheels.source_of(name) / "src")
     _pytest(environment, "cpu", ["-q", *session.posargs], ("tests/upstream",))
@@ -318,7 +310,7 @@ def bench_model(session: nox.Session) -> None:
 def bench_engine(session: nox.Session) -> None:
     """Time vLLM with and without the plugin: `-- awq awq+plugin`. It must be beside nox."""
     if not find_spec("vllm"):
-        session.error("The Python that runs nox must have vLLM 0.35.0")
+        session.error("The Python that runs nox must have vLLM 0.35 or 0.36")
     environment, arguments = _with_cuda_backend(session, "run")
     environment.module("benchmarks.engine", *arguments)
 
@@ -449,19 +441,6 @@ def _test_on_cpu(session: nox.Session, paths: tuple[str, ...]) -> None:
         _pytest(environment, "cpu", small, LLM_KERNELS_CPU_ISA="baseline")
         if has_avx512():
             _pytest(environment, "cpu", small, KERNEL_TESTS, LLM_KERNELS_CPU_ISA="avx2")
-
-
-def _with_vllm(session: nox.Session) -> Environment:
-    return _with_engine(managed(session, "build", "test"), "vllm")
-
-
-def _with_engine(base: Environment, name: str) -> Environment:
-    environment = layered(base, name, name)
-    alone = ("--no-deps", "--no-compile", *requirements(f"{name}-alone"))
-    environment.module("pip", "install", "--quiet", *alone)
-    # With another Python, CMake would compile the backend again.
-    built = [*wheels.build_core(base), wheels.build(base, "kernels-cpu")]
-    return wheels.install(environment, name, built)
 
 
 def _with_format_tools(environment: Environment) -> Environment:
