@@ -99,6 +99,16 @@ def test_gate_with_another_bias_padding_and_a_packed_result(data):
     )
 
 
+def test_gate_with_the_padding_of_each_rank(data):
+    x, bias = data.normal(9, 16), data.normal(16)
+    weights, ids = routed(x, bias, 3, "sigmoid")
+    weights[[2, 3, 4, 5, 8]], ids[[2, 3, 4, 5, 8]] = 0, -1
+    options = dict(renormalize=False, num_token_non_padded=data.tensor(8))
+    assert_agree(gate(x, bias, 3, **options, dp_real_rows=data.tensor([2, 0, 3])), (weights, ids))
+    for bad in (data.tensor([2, 0]), data.tensor([]), data.tensor([[3]]), data.normal(3)):
+        assert_refused("dp_real_rows must", gate, x, bias, 3, dp_real_rows=bad)
+
+
 @pytest.mark.parametrize("renormalize", [False, True])
 @pytest.mark.parametrize("shared", [0, 1])
 def test_sigmoid_with_a_factor_and_a_shared_expert(data, renormalize, shared):
@@ -168,6 +178,7 @@ def test_everything_traces(data):
         sgl_kernel.moe_align_block_size(ids, 17, 2, *lists[3:], None, **extras)
         options = dict(bias_alt=-bias, input_ids=tokens_ids, bias_alt_token_id=1, packed_out=packed)
         options |= dict(num_token_non_padded=tokens_ids[5], renormalize_epsilon=0.5)
+        options |= dict(dp_real_rows=tokens_ids[4:5])
         return [
             *(weights, ids, scatter, packed, *lists),
             *gate(x, bias, 3, "sqrtsoftplus", 1, True, 2.5, False, 0.0, 4, 2, **options),

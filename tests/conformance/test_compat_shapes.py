@@ -1,5 +1,6 @@
 """The drop-ins take the ranks, strides, dtypes and numbers that upstream does."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy
@@ -93,6 +94,16 @@ def test_sglang_norm_rounds_before_the_weight_on_request(data):
     want = K.rms_norm(total, None, 0.5).bfloat16() * weight, total.bfloat16()
     sgl_kernel.fused_add_rmsnorm(x, residual, weight, 0.5, cast_x_before_out_mul=True)
     assert_all_same_bits((x, residual), want)
+
+
+def test_sglang_plain_norm_rounds_before_the_weight_on_request(data):
+    x, out, (weight, *_) = data.normal(3, 8, 64, dtype=torch.bfloat16).unbind()
+    want = K.rms_norm(x, None, 0.5) * weight
+    assert not torch.equal(want, K.rms_norm(x, weight, 0.5))
+    norm = partial(sgl_kernel.rmsnorm, cast_x_before_out_mul=True)
+    assert_refused("weight must", norm, x, weight[1:], out, 0.5)
+    norm(x, weight, out, 0.5)
+    assert_same_bits(out, want)
 
 
 def test_activations_skip_unrouted_rows_and_padding(data):

@@ -44,8 +44,6 @@ SOURCES = {
     f"{OPS}/moe/__init__.py": "moe_align_block_size topk_softmax",
     f"{OPS}/moe/moe_align.py": "moe_align_block_size",
     f"{OPS}/moe/moe_fused_gate.py": "moe_fused_gate",
-    f"{OPS}/moe/moe_topk_sigmoid.py": "topk_sigmoid",
-    f"{OPS}/moe/moe_topk_softmax.py": "topk_softmax",
     f"{OPS}/quantization/__init__.py": "sgl_per_token_quant_fp8 sgl_per_token_group_quant_8bit",
     f"{OPS}/quantization/awq_dequantize.py": "awq_dequantize",
     f"{OPS}/quantization/awq_triton.py": "awq_dequantize_triton",
@@ -161,6 +159,13 @@ def test_flashinfer_signature(path, name):
     # The file also has inner functions of these names.
     (theirs,) = signatures(path, name, lambda tree: tree.body)
     assert_fits(getattr(FLASHINFER[path], name), theirs)
+
+
+def test_the_sigmoid_of_sglang_0_5():
+    """It had two options more than `sgl_kernel`'s, and SGLang 1.0 has none of its own."""
+    outputs = "topk_weights, topk_ids, gating_output, renormalize=False, correction_bias=None"
+    source = f"lambda {outputs}, routed_scaling_factor=1.0, num_fused_shared_experts=0: None"
+    assert_fits(sglang.topk_sigmoid, signature_of(ast.parse(source, mode="eval").body.args))
 
 
 def test_flashinfer_exports():

@@ -44,6 +44,7 @@ _LACKED: dict[str, object] = {
     "qv": None,
     "rel_bias": None,
     "rel_bias_prep_cache": None,
+    "rel_bias_presheared": False,
     "score_mod": None,
     "seqused_q": None,
     "sfk": None,

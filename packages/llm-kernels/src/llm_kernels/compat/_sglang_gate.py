@@ -30,8 +30,8 @@ def moe_fused_gate(*args: Any, **named: Any) -> tuple[Tensor, Tensor]:
     SGLang's is `(scores, bias, topk, scoring_func="sigmoid", num_fused_shared_experts=0,
     renormalize=True, routed_scaling_factor=1.0, apply_routed_scaling_factor_on_output=False,
     moe_softcapping=0.0, num_expert_group=1, topk_group=1, *, bias_alt=None, input_ids=None,
-    bias_alt_token_id=None, num_token_non_padded=None, renormalize_epsilon=0.0, packed_out=None,
-    sqrtsoftplus_log1p=False)`.
+    bias_alt_token_id=None, num_token_non_padded=None, dp_real_rows=None, renormalize_epsilon=0.0,
+    packed_out=None, sqrtsoftplus_log1p=False)`.
 
     That of older `sgl_kernel`, for a renormalised sigmoid, is `(input_tensor, bias,
     num_expert_group, topk_group, topk, num_fused_shared_experts=0, routed_scaling_factor=0,
@@ -88,6 +88,7 @@ def _gate(
     input_ids: Tensor | None = None,
     bias_alt_token_id: int | None = None,
     num_token_non_padded: Tensor | None = None,
+    dp_real_rows: Tensor | None = None,
     renormalize_epsilon: float = 0.0,
     packed_out: Tensor | None = None,
     sqrtsoftplus_log1p: bool = False,
@@ -131,13 +132,23 @@ def _gate(
         ids = torch.cat([ids, extra.expand(tokens, shared)], 1)
     if num_token_non_padded is not None:
         expect(_OP, "num_token_non_padded", num_token_non_padded, None, INDICES, scores)
-        row = torch.arange(ids.shape[0], device=ids.device)[:, None]
-        padding = row >= num_token_non_padded.reshape(())
-        weights, ids = weights.masked_fill(padding, 0.0), ids.masked_fill(padding, -1)
+        weights, ids = _without_padding(weights, ids, num_token_non_padded)
+    if dp_real_rows is not None:
+        expect(_OP, "dp_real_rows", dp_real_rows, [dp_real_rows.numel()], INDICES, scores)
+        if dp_real_rows.numel() == 0 or ids.shape[0] % dp_real_rows.numel():
+            refuse_shape(_OP, "dp_real_rows", f"[a divisor of {ids.shape[0]}]", dp_real_rows)
+        weights, ids = _without_padding(weights, ids, dp_real_rows)
     if packed_out is not None:
         expect_output(_OP, "packed_out", packed_out, ids.shape, [int32], scores)
         packed_out.copy_((ids << 16) | (weights.bfloat16().view(torch.int16).int() & 0xFFFF))
     return weights, ids
+
+
+def _without_padding(weights: Tensor, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows form an equal part for each count, and that many at its start are real."""
+    row = torch.arange(ids.shape[0] // counts.numel(), device=ids.device)
+    padding = (row >= counts.reshape(-1, 1)).view(ids.shape[0], 1)
+    return weights.masked_fill(padding, 0.0), ids.masked_fill(padding, -1)
 
 
 def _activate(scores: Tensor, scoring: str) -> Tensor:

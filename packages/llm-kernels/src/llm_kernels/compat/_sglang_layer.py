@@ -20,17 +20,24 @@ def rmsnorm(
     eps: Any = 1e-6,
     out: Any = None,
     enable_pdl: bool | None = None,
+    *,
+    cast_x_before_out_mul: bool = False,
 ) -> Tensor:
     """As `llm_kernels.rms_norm`. `enable_pdl=False` makes the launch a plain one.
 
     By position it also takes SGLang's own order `(input, weight, out, eps)`, in which an `out` of
-    None stands for `input`.
+    None stands for `input`. `cast_x_before_out_mul` rounds before the weight's product.
     """
     if type(eps) is not float and (eps is None or (isinstance(eps, Tensor) and eps.dim())):
         eps, out = 1e-6 if out is None else out, input if eps is None else eps
     if out is None:
         out = empty_like(input, memory_format=contiguous_format)
-    norm(ops_for(enable_pdl), out, input, weight, eps, 0.0)
+    if cast_x_before_out_mul:
+        expect("rmsnorm", "weight", weight, input.shape[-1:], FLOATS, input)
+        norm(ops_for(enable_pdl), out, input, None, eps, 0.0)
+        out.mul_(weight)
+    else:
+        norm(ops_for(enable_pdl), out, input, weight, eps, 0.0)
     return out  # type: ignore[no-any-return]
 
 
