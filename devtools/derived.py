@@ -14,8 +14,7 @@ _README = ROOT / "README.md"
 BACKENDS = ("cuda", "rocm", "xpu", "cpu", "ascend")
 # How a source file gives an op a kernel of each tier. Tests compare it with the built backends.
 _DEFINITIONS = {
-    "tuned": r"^bool launch_tuned\(\s*const {args}&[^;]*{{"
-    r'|register_kernel\("{name}", .*tier="tuned"',
+    "tuned": r"^bool launch_tuned\(\s*const {args}&[^;]*{{",
     "native": r"^(\S+ )?void launch\(\s*const {args}&[^;]*{{|_LAUNCH\({args}\)|^def {name}\(",
 }
 

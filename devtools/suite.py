@@ -41,8 +41,8 @@ SLOW_TO_INTERPRET = (
     "(lists_of_pairs and bgmv)",
     "(both_sides_of_a_limit and moe_sum)",
 )
-# These try the composites of heavy ops, as `test-portable` does. On Ascend it is enough that each
-# runs on that backend's kernels in every dtype.
+# On Ascend these try only the composites of products, which tests/conformance also checks on the
+# CPU. Here it is enough that each runs on that backend's kernels in every dtype.
 SHARED_COMPOSITES = (
     *(f"test_{name}.py" for name in ("experts", "linear", "packing")),
     "((linear or _experts) and (awkward_layouts or stride_of_zero or test_property))",

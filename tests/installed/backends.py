@@ -33,6 +33,7 @@ def serve_in_tiers():
             CALLS.append(tier)
             return ALL_OPS[op].reference(*args) if len(args[0]) == tokens else NotImplemented
         register_kernel(op, "cpu", run, tier=tier)
+    kernel("moe_sum", "composite", 3)
     kernel("moe_sum", "native", 2)
     kernel("moe_sum", "tuned", 1)
     kernel("bgmv_shrink", "tuned", 1)

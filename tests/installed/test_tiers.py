@@ -26,10 +26,10 @@ def test_the_first_tier_that_accepts_serves(host_with):
         import pytest, torch, llm_kernels as K
         from vendor_tiered import CALLS
 
-        for tokens, tried in [(1, ["tuned"]), (2, ["tuned", "native"]), (3, ["tuned", "native"])]:
+        for tokens in (1, 2, 3, 4):
             CALLS.clear()
             assert K.moe_sum(torch.ones(tokens, 5, 1)).tolist() == [[5]] * tokens
-            assert CALLS == tried
+            assert CALLS == ["tuned", "native", "composite"][:tokens]
 
         def lora(function, tokens, rank=4):
             x, out = torch.ones(tokens, 4), torch.zeros(tokens, rank)

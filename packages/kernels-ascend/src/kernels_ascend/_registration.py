@@ -46,4 +46,4 @@ def run(name: str, *args: Any) -> None:
 def register(device_type: str = "npu") -> None:
     for name in _LAUNCHERS:
         _LIBRARY.impl(name, partial(run, name), "PrivateUse1")
-    register_kernel("moe_experts", device_type, grouped_experts, tier="tuned")
+    register_kernel("moe_experts", device_type, grouped_experts, tier="composite")
