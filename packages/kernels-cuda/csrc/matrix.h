@@ -16,6 +16,8 @@ DEVICE void mma_sync(float* sums, const uint32_t (&left)[4], uint32_t right_low,
                                                      right_low, right_high);
 }
 
+using llm_kernels::and_or;
+
 DEVICE uint32_t multiply_f16x2(uint32_t a, uint32_t b) { return multiply_pair<F16>(a, b); }
 
 constexpr bool kWidensFp8 = true;

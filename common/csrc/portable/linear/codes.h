@@ -41,9 +41,17 @@ struct ExpertWeight {
 
 // Each kind of Codes loads kColumns columns of a row, with their scale if it applies to the values.
 // piece(i) gives columns 8 * i and the next seven, which are finite numbers past the row's end.
+// input_pair(bytes, i) gives columns 2 * i and the next of the input that such a weight multiplies.
+template <WeightFormat kWhich, class T>
+struct CodesOf : Format<kWhich, T> {
+  template <class Bytes>
+  static DEVICE uint32_t input_pair(const Bytes& bytes, int i) {
+    return bytes.words[i];
+  }
+};
 
 template <class T>
-struct PlainCodes : Format<WeightFormat::plain, T> {
+struct PlainCodes : CodesOf<WeightFormat::plain, T> {
   static constexpr int kColumns = 8;
   Pack<float, 4> codes;
 
@@ -57,7 +65,7 @@ struct PlainCodes : Format<WeightFormat::plain, T> {
 };
 
 template <Fp8 kFormat>
-struct Fp8Codes : Format<WeightFormat::fp8, F16> {
+struct Fp8Codes : CodesOf<WeightFormat::fp8, F16> {
   static constexpr int kColumns = 16;
   Pack<float, 4> codes;
   bool whole;  // a row may end halfway
@@ -67,17 +75,17 @@ struct Fp8Codes : Format<WeightFormat::fp8, F16> {
     whole = column + 8 < from.weight.columns;
   }
 
-  template <int N>
-  static DEVICE Pack<F16, N> widened(uint32_t low, uint32_t high) {
-    Pack<F16, N> pack;
-#pragma unroll
-    for (int i = 0; i < N / 2; ++i) pack.words[i] = widen_fp8x2<kFormat>(i < 2 ? low : high, i % 2);
-    return pack;
+  template <class Bytes>
+  static DEVICE uint32_t input_pair(const Bytes& bytes, int i) {
+    return widen_fp8x2<kFormat>(bytes.words[i / 2], i % 2);
   }
 
   DEVICE Pack<F16, 8> piece(int i) const {
     const bool present = i == 0 || whole;
-    return widened<8>(present ? codes.words[2 * i] : 0, present ? codes.words[2 * i + 1] : 0);
+    const Pack<F16, 4> bytes{
+        {present ? codes.words[2 * i] : 0, present ? codes.words[2 * i + 1] : 0}};
+    return {
+        {input_pair(bytes, 0), input_pair(bytes, 1), input_pair(bytes, 2), input_pair(bytes, 3)}};
   }
 };
 
@@ -85,7 +93,7 @@ struct Fp8Codes : Format<WeightFormat::fp8, F16> {
 // run, a piece is nibbles i and i + 4 of each word.
 
 template <class T>
-struct Int4Codes : Format<WeightFormat::int4, T> {
+struct Int4Codes : CodesOf<WeightFormat::int4, T> {
   static constexpr int kColumns = kRun;
   Pack<float, 4> codes;
   Pack<F16, 1> scale_bits;
@@ -105,23 +113,26 @@ struct Int4Codes : Format<WeightFormat::int4, T> {
     }
   }
 
-  // In the fraction of 16, a code adds its value. Every step but the last rounding is exact.
+  // In an fp32's fraction, a byte's upper nibble adds its value to 16, and its lower nibble to 256.
+  // So two pieces share their shifts. Every step but the last rounding is exact.
   DEVICE Pack<T, 8> piece(int i) const {
-    const auto plus_16 = [](uint32_t word, int shift) {
-      return device::float_of(
-          ((shift < 19 ? word << (19 - shift) : word >> (shift - 19)) & 15 << 19) | 0x41800000);
-    };
     const float given = f16_scale ? scale_bits[0] : Pack<Bf16, 1>{{scale_bits.words[0]}}[0];
-    const float scale = Pack<T, 1>::round({given})[0];
-    const float offset = -plus_16(zeros >> zero_shift, 0) * scale;
+    const float scale = Pack<T, 1>::round({given})[0], base = i % 2 ? 16 : 256;
+    const auto plus_base = [&](uint32_t word) {
+      return device::float_of(
+          device::and_or(word, i % 2 ? 15 << 19 : 15 << 15, device::bits_of(base)));
+    };
+    const float offset = -plus_base(zeros >> zero_shift << (i % 2 ? 19 : 15)) * scale;
     return Pack<T, 8>::of([&](int n) {
-      return device::fma(plus_16(codes.words[n / 2], 4 * i + n % 2 * 16), scale, offset);
+      const uint32_t word = codes.words[n / 2];
+      const int shift = 15 - (i / 2 * 8 + n % 2 * 16);
+      return device::fma(plus_base(shift > 0 ? word << shift : word >> -shift), scale, offset);
     });
   }
 };
 
 template <class T>
-struct Mxfp4Codes : Format<WeightFormat::mxfp4, T> {
+struct Mxfp4Codes : CodesOf<WeightFormat::mxfp4, T> {
   static constexpr int kColumns = kRun;
   Pack<float, 4> codes;
   uint32_t exponent;

@@ -12,7 +12,7 @@
 namespace llm_kernels {
 namespace {
 
-// No GPU has timed these. They are the largest that leave no register to spill.
+// No GPU has timed these. They spill no register on AMD and Intel.
 struct TileShape {
   int warp;  // the device's lanes
   bool tall, fp8;
@@ -40,6 +40,13 @@ struct TileProduct : Kernel {
   static constexpr int kStep = kShape.step(Codes::kColumns), kTurn = kShape.turn(Codes::kColumns);
   static constexpr int kLoads = kStep / (Held::kRowLanes * Codes::kColumns);  // for each row
   static constexpr int kLoadPieces = Codes::kColumns / 8;
+  static constexpr int kProducts = kStep / kTileDepth;
+  // The products whose input is loaded at once: all of a step, where the registers allow.
+  static constexpr int kBatch = kTall || device::kWarp == 16 ? 1 : kProducts;
+  using InputRows = int[kTokenTiles][Loaded::kPieces];
+  using Weights = Codes[2][Held::kLaneRows][kLoads];
+  using Input = Pack<F16, Codes::kFp8 ? Loaded::kWidth / 2 : Loaded::kWidth>;  // a piece's bytes
+  using Inputs = Input[kTokenTiles][Loaded::kPieces];
   using Sums = TileSums[kTokenTiles][2];
 
   struct Shared {
@@ -69,19 +76,6 @@ struct TileProduct : Kernel {
     return token < places.count ? row_at(product.groups.input_rows, places.first + token) : -1;
   }
 
-  DEVICE typename Loaded::Piece load_input(int row, int column) const {
-    const bool present = row >= 0 && column < product.weight.columns;
-    if constexpr (Codes::kFp8) {
-      using Bytes = Pack<F16, Loaded::kWidth / 2>;
-      const auto* from = reinterpret_cast<const F16*>(row_of<uint8_t>(product.input, row) + column);
-      const Bytes codes = Bytes::load_or_zeros(from, present);
-      return Codes::template widened<Loaded::kWidth>(codes.words[0],
-                                                     codes.words[Bytes::kWords - 1]);
-    } else {
-      return Loaded::Piece::load_or_zeros(row_of<T>(product.input, row) + column, present);
-    }
-  }
-
   // A lane's 16 bytes are adjacent columns, and it feeds its pieces of a row to the products in
   // order. This is where in a step the `piece`-th of the `share`-th lane of a row lies.
   static DEVICE int offset_of(int share, int piece) {
@@ -96,37 +90,66 @@ struct TileProduct : Kernel {
            depth % 8;
   }
 
-  DEVICE void multiply_step(Sums& sums, const Places& places,
-                            const int (&rows)[kTokenTiles][Loaded::kPieces], int first_row,
-                            int first) const {
-    Codes codes[2][Held::kLaneRows][kLoads];
+  DEVICE void load_weights(Weights& codes, int expert, int first_row, int first) const {
 #pragma unroll
     for (int n = 0; n < kLoads * 2 * Held::kLaneRows; ++n) {
       const int load = n % kLoads, row = n / kLoads / 2, tile = n / kLoads % 2;
       const PiecePlace place = Held::place(row);
-      codes[tile][row][load].load({product.weight, places.expert},
-                                  weight_row(first_row, tile, place.row),
+      codes[tile][row][load].load({product.weight, expert}, weight_row(first_row, tile, place.row),
                                   first + offset_of(place.depth / 8, load * kLoadPieces));
     }
+  }
+
+  DEVICE void load_inputs(Inputs& inputs, const InputRows& rows, int first, int n) const {
+    using Element = std::conditional_t<Codes::kFp8, uint8_t, T>;
 #pragma unroll
-    for (int n = 0; n < kStep / kTileDepth; ++n) {
-      Held weights[2];
+    for (int both = 0; both < kTokenTiles * Loaded::kPieces; ++both) {
+      const int t = both / Loaded::kPieces, i = both % Loaded::kPieces;
+      const int column = first + offset_at(n, Loaded::place(i).depth);
+      const Element* from = row_of<Element>(product.input, rows[t][i]) + column;
+      inputs[t][i] = Input::load_or_zeros(reinterpret_cast<const F16*>(from),
+                                          rows[t][i] >= 0 && column < product.weight.columns);
+    }
+  }
+
+  // The n-th product of a step.
+  static DEVICE void multiply(Sums& sums, const Weights& codes, const Inputs& inputs, int n) {
+    Held weights[2];
 #pragma unroll
-      for (int both = 0; both < 2 * Held::kPieces; ++both) {
-        const int tile = both / Held::kPieces, i = both % Held::kPieces;
-        const int piece = n * Held::kRowPieces + i / Held::kLaneRows;
-        weights[tile].pieces[i] =
-            codes[tile][i % Held::kLaneRows][piece / kLoadPieces].piece(piece % kLoadPieces);
+    for (int both = 0; both < 2 * Held::kPieces; ++both) {
+      const int tile = both / Held::kPieces, i = both % Held::kPieces;
+      const int piece = n * Held::kRowPieces + i / Held::kLaneRows;
+      weights[tile].pieces[i] =
+          codes[tile][i % Held::kLaneRows][piece / kLoadPieces].piece(piece % kLoadPieces);
+    }
+#pragma unroll
+    for (int t = 0; t < kTokenTiles; ++t) {
+      Loaded input;
+#pragma unroll
+      for (int both = 0; both < Loaded::kPieces * Loaded::Piece::kWords; ++both) {
+        const int i = both / Loaded::Piece::kWords, word = both % Loaded::Piece::kWords;
+        input.pieces[i].words[word] = Codes::input_pair(inputs[t][i], word);
       }
 #pragma unroll
-      for (int t = 0; t < kTokenTiles; ++t) {
-        Loaded input;
-#pragma unroll
-        for (int i = 0; i < Loaded::kPieces; ++i) {
-          input.pieces[i] = load_input(rows[t][i], first + offset_at(n, Loaded::place(i).depth));
-        }
-        sums[t][0].add_product(weights[0], input), sums[t][1].add_product(weights[1], input);
+      for (int tile = 0; tile < 2; ++tile) {
+        sums[t][tile].add_product(weights[tile], input);
+        if constexpr (device::kWarp == 32) device::settle(sums[t][tile].values);
       }
+    }
+  }
+
+  DEVICE void multiply_step(Sums& sums, int expert, const InputRows& rows, int first_row,
+                            int first) const {
+    Weights codes;
+    load_weights(codes, expert, first_row, first);
+#pragma unroll
+    for (int batch = 0; batch < kProducts; batch += kBatch) {
+      Inputs inputs[kBatch];
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) load_inputs(inputs[n], rows, first, batch + n);
+      if constexpr (kBatch > 1) device::keep_load_order();
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) multiply(sums, codes, inputs[n], batch + n);
     }
   }
 
@@ -137,20 +160,24 @@ struct TileProduct : Kernel {
     const InputScales& scales = product.input_scales;
     const bool blocks = weight.format == WeightFormat::fp8_blocks;
     const float* group = scales.data + (first >> weight.group_shift) * scales.group_stride;
+    float of_block[2][Held::kLaneRows];
 #pragma unroll
-    for (int n = 0; n < kTokenTiles * TileSums::kCount; ++n) {
-      const int t = n / TileSums::kCount, i = n % TileSums::kCount;
-      const SumPlace place = TileSums::place(i);
-      const int token = min(t * kTileRows + place.loaded_row, places.count - 1);
+    for (int n = 0; n < 2 * Held::kLaneRows; ++n) {
+      const int block = weight_row(first_row, n % 2, Held::place(n / 2).row) / kFp8Block;
+      const ExpertWeight own{weight, places.expert};
+      of_block[n % 2][n / 2] =
+          blocks ? *own.scale<float>(block * weight.scale_row_stride, first) : 1;
+    }
+#pragma unroll
+    for (int n = 0; n < kTokenTiles * TileSums::kRowCount; ++n) {
+      const int t = n / TileSums::kRowCount, own = n % TileSums::kRowCount;
+      const int token = min(t * kTileRows + TileSums::place(0).loaded_row + own, places.count - 1);
       const float of_input = group[input_row(places, token) * scales.token_stride];
 #pragma unroll
-      for (int tile = 0; tile < 2; ++tile) {
-        const int block = weight_row(first_row, tile, place.held_row) / kFp8Block;
-        const ExpertWeight own{weight, places.expert};
-        const float of_block =
-            blocks ? *own.scale<float>(block * weight.scale_row_stride, first) : 1;
+      for (int both = 0; both < 2 * Held::kLaneRows; ++both) {
+        const int tile = both % 2, row = both / 2, i = TileSums::index(row, own);
         float& sum = sums[t][tile].values[i];
-        sum = device::fma(turn[t][tile].values[i], of_input * of_block, sum);
+        sum = device::fma(turn[t][tile].values[i], of_input * of_block[tile][row], sum);
       }
     }
   }
@@ -188,7 +215,7 @@ struct TileProduct : Kernel {
     const Places places = places_of(product, in_grid.whole, 0, kTokenTiles * kTileRows);
     if (places.count <= 0) return;
 
-    int rows[kTokenTiles][Loaded::kPieces];
+    InputRows rows;
 #pragma unroll
     for (int n = 0; n < kTokenTiles * Loaded::kPieces; ++n) {
       const int t = n / Loaded::kPieces, i = n % Loaded::kPieces;
@@ -203,11 +230,11 @@ struct TileProduct : Kernel {
         Sums unscaled = {};
 #pragma unroll 1
         for (int done = 0; done < kTurn; done += kStep) {
-          multiply_step(unscaled, places, rows, first_row, turn * kTurn + done);
+          multiply_step(unscaled, places.expert, rows, first_row, turn * kTurn + done);
         }
         add_scaled(sums, unscaled, places, first_row, turn * kTurn);
       } else {
-        multiply_step(sums, places, rows, first_row, turn * kTurn);
+        multiply_step(sums, places.expert, rows, first_row, turn * kTurn);
       }
     }
 
