@@ -20,7 +20,7 @@ def test_exact_sums_on_any_number_of_threads(hidden, rank, dtype, threads, reque
     request.addfinalizer(lambda: torch.set_num_threads(before))
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    tokens, width = 192 + 11, 2048 + 99
+    tokens, width = 576 + 11, 2048 + 99
     x, a = integers(tokens, hidden + 1, dtype=dtype)[:, 1:], integers(1, rank, hidden, dtype=dtype)
     adapters, low_rank = torch.zeros(tokens, dtype=torch.int32), torch.empty(tokens, rank)
     K.bgmv_shrink(x, a, low_rank, adapters, 0.5)

@@ -14,8 +14,8 @@ namespace llm_kernels::cpu::LLM_KERNELS_ISA {
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 constexpr int kPanel = kTileVectors * kLanes;
 
-// Limits of one block, which keep a Workspace within a small L2 cache.
-constexpr int64_t kMaxRows = 32 * kTileRows;
+// Limits of one block, which keep a Workspace within an L2 cache of 512 KB.
+constexpr int64_t kMaxRows = 96 * kTileRows;
 constexpr int64_t kMaxColumns = 2048;
 constexpr int64_t kMaxDepth = 512;
 constexpr int64_t kMaxWeights = 64 * kMaxDepth;
