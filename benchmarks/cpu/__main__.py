@@ -8,8 +8,9 @@ from llm_kernels._cli.devices import name_of
 
 from .engine import engine
 from .ops import lora, silu
+from .products import linear
 
-_CONTESTS = {"silu": silu, "lora": lora, "engine": engine}
+_CONTESTS = {"silu": silu, "lora": lora, "linear": linear, "engine": engine}
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
