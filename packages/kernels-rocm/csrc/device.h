@@ -105,25 +105,9 @@ DEVICE float fast_log2(float value) { return __builtin_amdgcn_logf(value); }
 DEVICE float log(float value) { return logf(value); }
 DEVICE float log2(float value) { return log2f(value); }
 DEVICE float log1p(float value) { return log1pf(value); }
-DEVICE float saturate(float value) { return fmin(fmax(value, 0), 1); }
 DEVICE uint64_t round_to_u64(float value) { return uint64_t(__builtin_rintf(value)); }
 DEVICE int leading_zeros(uint32_t value) { return value ? __builtin_clz(value) : 32; }
 DEVICE int leading_zeros(uint64_t value) { return value ? __builtin_clzll(value) : 64; }
-
-DEVICE void multiply_wide(uint32_t a, uint32_t b, uint32_t& low, uint32_t& high) {
-  const uint64_t product = uint64_t{a} * b;
-  low = uint32_t(product), high = uint32_t(product >> 32);
-}
-
-DEVICE float unfused_product(float a, float b) {
-#pragma clang fp contract(off)
-  return a * b;
-}
-
-DEVICE float unfused_difference(float a, float b) {
-#pragma clang fp contract(off)
-  return a - b;
-}
 
 DEVICE float widen_f16(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
@@ -170,16 +154,6 @@ void launch(const Kernel& kernel, int64_t blocks, int threads, Context& context)
   start(reinterpret_cast<const void*>(&entry<Kernel>), &kernel, blocks, threads, context);
 }
 
-// A kernel's shared memory has a fixed size here.
-template <class Kernel>
-void launch_sized(const Kernel& kernel, int64_t blocks, int threads, size_t, Context& context) {
-  launch(kernel, blocks, threads, context);
-}
-
-// No block starts early here, so none needs to be kept apart.
-template <class Kernel>
-void launch_apart(const Kernel& kernel, int64_t blocks, size_t, Context& context) {
-  launch(kernel, blocks, Kernel::kThreads, context);
-}
-
 }  // namespace llm_kernels::device
+
+#include "vendor/plain.h"

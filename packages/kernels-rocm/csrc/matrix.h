@@ -57,8 +57,6 @@ DEVICE Word swap_halves(Word value) {
   return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xFEDCBA98, false, false);
 }
 
-DEVICE uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) { return (a & mask) | b; }
-
 DEVICE uint32_t multiply_f16x2(uint32_t a, uint32_t b) {
   using Pair = Vector<_Float16, 2>;
   return __builtin_bit_cast(uint32_t, __builtin_bit_cast(Pair, a) * __builtin_bit_cast(Pair, b));

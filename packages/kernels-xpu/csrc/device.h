@@ -115,25 +115,9 @@ DEVICE float rsqrt(float value) { return sycl::rsqrt(value); }
 DEVICE float log(float value) { return sycl::log(value); }
 DEVICE float log2(float value) { return sycl::log2(value); }
 DEVICE float log1p(float value) { return sycl::log1p(value); }
-DEVICE float saturate(float value) { return fmin(fmax(value, 0), 1); }
 DEVICE uint64_t round_to_u64(float value) { return uint64_t(sycl::rint(value)); }
 DEVICE int leading_zeros(uint32_t value) { return sycl::clz(value); }
 DEVICE int leading_zeros(uint64_t value) { return sycl::clz(value); }
-
-DEVICE void multiply_wide(uint32_t a, uint32_t b, uint32_t& low, uint32_t& high) {
-  const uint64_t product = uint64_t{a} * b;
-  low = uint32_t(product), high = uint32_t(product >> 32);
-}
-
-DEVICE float unfused_product(float a, float b) {
-#pragma clang fp contract(off)
-  return a * b;
-}
-
-DEVICE float unfused_difference(float a, float b) {
-#pragma clang fp contract(off)
-  return a - b;
-}
 
 // SYCL bounds no error of its native functions, so these are the exact ones.
 DEVICE float fast_exp2(float value) { return sycl::exp2(value); }
@@ -195,16 +179,6 @@ void launch(const Kernel& kernel, int64_t blocks, int threads, Context& context)
   }
 }
 
-// A kernel's shared memory has a fixed size here.
-template <class Kernel>
-void launch_sized(const Kernel& kernel, int64_t blocks, int threads, size_t, Context& context) {
-  launch(kernel, blocks, threads, context);
-}
-
-// No block starts early here, so none needs to be kept apart.
-template <class Kernel>
-void launch_apart(const Kernel& kernel, int64_t blocks, size_t, Context& context) {
-  launch(kernel, blocks, Kernel::kThreads, context);
-}
-
 }  // namespace llm_kernels::device
+
+#include "vendor/plain.h"

@@ -7,8 +7,6 @@ namespace llm_kernels::device {
 
 inline bool has_matrix_unit(const Context& context) { return traits(context).matrix_unit; }
 
-DEVICE uint32_t and_or(uint32_t a, uint32_t mask, uint32_t b) { return (a & mask) | b; }
-
 DEVICE uint32_t multiply_f16x2(uint32_t a, uint32_t b) {
   return sycl::bit_cast<uint32_t>(sycl::bit_cast<sycl::half2>(a) * sycl::bit_cast<sycl::half2>(b));
 }
