@@ -28,7 +28,7 @@ def _mxfp4(dtype: torch.dtype) -> K.PackedWeight:
 
 
 def _plain(dtype: torch.dtype) -> Tensor:
-    return (torch.randn(_SIZE, _SIZE) / _SIZE**0.5).to(dtype)
+    return torch.randn(_SIZE, _SIZE).div(_SIZE**0.5).to(dtype)
 
 
 def _fp8(dtype: torch.dtype) -> K.PackedWeight:
