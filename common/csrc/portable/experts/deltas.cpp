@@ -60,6 +60,15 @@ struct SimpleDeltas : DeltaKernel {
   }
 };
 
+// The simple kernel shares nothing among a run's places, so each gets a block.
+int one_place(const Routing&) { return 1; }
+
+Matrix no_shrink(const Deltas&, const Plan&, Context&) { return {}; }
+
+void shrink_and_expand(const Deltas& deltas, const Plan& plan, Matrix, Context& context) {
+  launch_simple_deltas(deltas, plan, context);
+}
+
 }  // namespace
 
 void launch_simple_deltas(const Deltas& deltas, const Plan& plan, Context& context) {
@@ -69,13 +78,6 @@ void launch_simple_deltas(const Deltas& deltas, const Plan& plan, Context& conte
   });
 }
 
-// The simple kernel shares nothing among a run's places, so each gets a block.
-DeltaKernels portable_deltas() {
-  return {[](const Routing&) { return 1; },
-          [](const Deltas&, const Plan&, Context&) { return Matrix{}; },
-          [](const Deltas& deltas, const Plan& plan, Matrix, Context& context) {
-            launch_simple_deltas(deltas, plan, context);
-          }};
-}
+DeltaKernels portable_deltas() { return {one_place, no_shrink, shrink_and_expand}; }
 
 }  // namespace llm_kernels
