@@ -15,23 +15,20 @@ from .host import DIST, ROOT
 from .venvs import BUILD_TOOLS, FROM_DIST, sdists
 
 PAGE = PAGES["installing.md"].read_text()
+# The tokens are those of "The capital of France is", and " Paris".
 ENGINE = """
 from examples.engine import Engine, Request
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
-name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
-(tokens,) = Engine(name).generate([Request(tokenizer.encode("The capital of France is").ids, 3)])
-print(tokenizer.decode(tokens))
+engine = Engine("HuggingFaceTB/SmolLM2-135M-Instruct")
+assert engine.generate([Request([504, 3575, 282, 4649, 314], 1)]) == [[7042]]
 """
 
 
 def assert_the_engine_runs(venv):
     """A copy of it, which can reach nothing else of the checkout."""
     shutil.copytree(ROOT / "examples/engine", venv.folder / "examples/engine")
-    venv.pip("install", "--no-compile", "huggingface_hub", "numpy", "safetensors", "tokenizers")
-    assert "Paris" in venv.run("python", "-c", ENGINE)
+    venv.pip("install", "--no-compile", "huggingface_hub", "safetensors")
+    venv.run("python", "-c", ENGINE)
 
 
 @pytest.mark.model
