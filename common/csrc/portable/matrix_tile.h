@@ -7,8 +7,8 @@
 // kernel fetches or computes them. The order of rows and of depths is the kernel's to choose, as
 // long as both operands agree on the depths.
 //
-// A held piece is always 16 bytes, so weights and keys go there. A loaded piece may be as small as
-// a word, and then a lane has one of every row: that side suits what is in a cache.
+// A held piece is always 16 bytes. A loaded piece may be as small as a word, and then a lane has
+// one of every row.
 //
 // Only kernels launched where device::has_matrix_unit() holds may multiply. The vendor's matrix.h
 // gives that function and device::MatrixUnit, which is one of those in vendor/.
