@@ -1,8 +1,9 @@
 """Times a step of vLLM with and without the plugin, on random weights, and compares their answers.
 
-A RUN is a workload (lora, awq, fp8 or moe), with any of `+plugin`, `+eager`, `+8` for that many
-layers, and `+no-PART` to leave a part of the plugin to vLLM. Each is compared with the first run of
-its model. All start side by side, so they must fit the GPU together, and are timed one at a time.
+A RUN is a workload (lora, awq, fp8 or moe), with any of `+plugin`, `+invariant` for its batch
+invariance, `+eager`, `+8` for that many layers, and `+no-PART` to leave a part of the plugin to
+vLLM. Each is compared with the first run of its model. All start side by side, with empty caches,
+so they must fit the GPU together. They are timed one at a time.
 """
 
 import argparse
@@ -43,7 +44,10 @@ class Run:
         (folder / "run.json").write_text(json.dumps(settings))
         own = dict(
             VLLM_PLUGINS="llm_kernels" if "plugin" in options else "",
+            LLM_KERNELS_BATCH_INVARIANT=str(int("invariant" in options)),
             VLLM_CACHE_ROOT=str(folder / "cache"),
+            TRITON_CACHE_DIR=str(folder / "triton"),
+            TORCHINDUCTOR_CACHE_DIR=str(folder / "inductor"),
         )
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(
@@ -111,8 +115,8 @@ def report(name: str, result: Json, first: Json) -> None:
 
 def run_name(name: str) -> str:
     workload, *options = name.split("+")
-    unknown = [each for each in options if not re.fullmatch(r"plugin|eager|[1-9]\d*|no-\w+", each)]
-    if workload not in WORKLOADS or unknown:
+    known = re.compile(r"plugin|invariant|eager|[1-9]\d*|no-\w+")
+    if workload not in WORKLOADS or not all(map(known.fullmatch, options)):
         raise argparse.ArgumentTypeError(f"{name} has an unknown workload or option")
     return name
 

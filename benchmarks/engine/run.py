@@ -199,13 +199,14 @@ def main() -> None:
 
     run = json.loads((folder / "run.json").read_text())
     engine = Engine(folder, run)
-    result: Json = dict(start_s=time.perf_counter() - began, device=torch.cuda.get_device_name())
+    result: Json = dict(load_s=time.perf_counter() - began, device=torch.cuda.get_device_name())
     result["greedy"] = engine.answers(temperature=0.0)
     drawn = engine.answers(temperature=0.7, top_p=0.9) if engine.workload.temperature else []
     result["drawn_logprob"] = drawn and statistics.fmean(p for each in drawn for _, p in each)
     for batch in BATCHES:
         with engine.decoding(batch, engine.adapters):
             pass
+    result["start_s"] = time.perf_counter() - began  # with what the first steps compile
     save()
     sys.stdin.readline()
     result["cases"] = measure(engine, folder / "trace.json")
