@@ -34,9 +34,8 @@ class Layer(Case):
     def contenders(self) -> Contenders:
         name, product = next(iter(PEERS[self.key.format].items()))
         contenders: Contenders = {"ours": self.ours, name: partial(self.peer, product, False)}
-        if self.key.format == "fp8":
-            contenders["ours/fused"] = partial(self.ours, fused=True)
         if self.is_fp8:
+            contenders["ours/fused"] = partial(self.ours, fused=True)
             contenders[f"{name}/fused"] = partial(self.peer, product, True)
         return contenders
 
@@ -48,7 +47,11 @@ class Layer(Case):
             if not fused:
                 K.fused_add_rms_norm(input, self.residual, gain, _EPS)
                 return K.linear(input, weight, **options)
-            codes, scales = K.fused_add_rms_norm_fp8_quant(input, self.residual, gain, _EPS)
+            blocks = self.key.format == "fp8_blocks"
+            groups = dict(group_size=GROUP if blocks else None, column_major_scales=blocks)
+            codes, scales = K.fused_add_rms_norm_fp8_quant(
+                input, self.residual, gain, _EPS, **groups
+            )
             return K.linear(codes, weight, input_scale=scales, out_dtype=input.dtype, **options)
 
         to_qkv, project, gate_up, down = (matrix.ours for matrix in self.matrices)

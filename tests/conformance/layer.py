@@ -52,6 +52,9 @@ def feed_forward(qkv, weight):
         K.moe_route(normed, 4, block_size=4, **groups),
         K.rms_norm(x, weight.float(), 1e-6, weight_offset=1.0),
         K.fused_add_rms_norm_fp8_quant(normed, None, weight, 1e-6, weight_offset=1.0),
+        K.fused_add_rms_norm_fp8_quant(
+            normed, residual, weight, 1e-6, group_size=32, column_major_scales=True
+        ),
         K.moe_sum(heads, topk_weights=normed[:, :2]),
     )
 

@@ -78,6 +78,13 @@ def norm_fp8(rig):
     test_fusions.assert_fused(rig, call.with_values(0, rig.floats(*x.shape, dtype=x.dtype)))
 
 
+def norm_group_fp8(rig):
+    tokens, groups, size = group_sizes(rig)
+    call = test_fusions.norm_call(rig, tokens, groups * size, rig.float_type(), group_size=size)
+    x = call.args[0].values
+    test_fusions.assert_fused(rig, call.with_values(0, rig.floats(*x.shape, dtype=x.dtype)))
+
+
 def gated(rig, names):
     test_activation.check_random(rig, rig.pick(*names), *rows_shape(rig))
 
@@ -222,6 +229,7 @@ PROPERTIES = {
     "rms_norm": partial(norm, forms=("plain", "in_place")),
     "fused_add_rms_norm": partial(norm, forms=("residual",)),
     "fused_add_rms_norm_fp8_quant": norm_fp8,
+    "norm_group_fp8_quant": norm_group_fp8,
     "silu_and_mul": partial(gated, names=("silu",)),
     "gelu_and_mul": partial(gated, names=("gelu", "gelu_tanh")),
     "silu_and_mul_fp8_quant": silu_fp8,

@@ -206,6 +206,16 @@ def test_random_changes_get_the_same_verdict(op, device):
         (K.per_group_fp8_quant, (2, 8), (-4,), {}, "group_size must be from 1"),
         (K.silu_and_mul_fp8_quant, (2, 128), (), {}, "group_size must divide the 64 columns"),
         (K.fused_add_rms_norm_fp8_quant, (), (None, None, 1e-6), {}, "input must have shape"),
+        *(
+            (K.fused_add_rms_norm_fp8_quant, (2, 8), (None, None, 1e-6), options, message)
+            for options, message in (
+                (dict(group_size=3), "group_size must divide the 8 columns"),
+                (dict(group_size=4, scale_ub=torch.ones(1)), "scale_ub must be None"),
+                (dict(group_size=4, weight_offset=1.0), "weight_offset must be 0 with no weight"),
+                (dict(column_major_scales=True), "group_size must be given"),
+                (dict(power_of_two_scales=True), "group_size must be given"),
+            )
+        ),
         (K.topk_sigmoid, (2, 8), (-1,), {}, "k must be from 1 to 8"),
         (K.moe_route, (8,), (2,), {"block_size": 4}, "logits must have shape"),
         (K.moe_route, (2, 8), (2,), {"block_size": 2**30}, "ids must fit 2147483647 slots"),

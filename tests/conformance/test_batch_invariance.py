@@ -69,6 +69,9 @@ def row_cases(data):
             f"norm and fp8 {hidden}": lambda rows: K.fused_add_rms_norm_fp8_quant(
                 x[rows], residual[rows], weight, 1e-6
             ),
+            f"norm and fp8 in groups {hidden}": lambda rows: K.fused_add_rms_norm_fp8_quant(
+                x[rows], residual[rows], weight, 1e-6, group_size=128
+            ),
             f"silu {hidden}": lambda rows: [K.silu_and_mul(x[rows])],
             f"gelu {hidden}": lambda rows: [K.gelu_and_mul(x[rows])],
             f"silu and fp8 {hidden}": lambda rows: K.silu_and_mul_fp8_quant(x[rows]),

@@ -18,6 +18,8 @@ def norm_then_fp8(x, residual, weight, eps, weight_offset, **options):
         x = K.rms_norm(x, weight, eps, weight_offset=weight_offset)
     else:
         K.fused_add_rms_norm(x, residual, weight, eps, weight_offset=weight_offset)
+    if "group_size" in options:
+        return K.per_group_fp8_quant(x, **options)
     return K.scaled_fp8_quant(x, per_token=True, **options)
 
 
@@ -56,10 +58,17 @@ def codes(rig, *shape):
     return rig.output(*shape, dtype=rig.random.choice((FN, FN, FNUZ)))
 
 
-def norm_call(rig, tokens, hidden, dtype, full=False):
+def scale_flags(rig):
+    return {"column_major_scales": coin(rig), "power_of_two_scales": coin(rig, 0.3)}
+
+
+def norm_call(rig, tokens, hidden, dtype, full=False, group_size=None):
     x, residual = (rig.normal(tokens, hidden, dtype=dtype) for _ in range(2))
     weight_type = rig.random.choice((dtype, dtype, dtype, torch.float32))
     weight = rig.normal(hidden, dtype=weight_type) if full or coin(rig, 0.7) else None
+    options = {"scale_ub": rig.tensor([2.5]) if coin(rig, 0.3) else None}
+    if group_size:
+        options = {"group_size": group_size, **scale_flags(rig)}
     return Call(
         K.fused_add_rms_norm_fp8_quant,
         x,
@@ -67,14 +76,14 @@ def norm_call(rig, tokens, hidden, dtype, full=False):
         weight,
         1e-5,
         weight_offset=float(weight is not None and coin(rig, 0.25)),
-        scale_ub=rig.tensor([2.5]) if coin(rig, 0.3) else None,
+        **options,
         out=codes(rig, tokens, hidden),
     )
 
 
 def silu_call(rig, tokens, groups, size, dtype):
     x = Arg(rig.normal(tokens, 2 * groups * size, dtype=dtype, std=2.0), around=LARGE_BYTE)
-    flags = {"column_major_scales": coin(rig), "power_of_two_scales": coin(rig, 0.3)}
+    flags = scale_flags(rig)
     return Call(K.silu_and_mul_fp8_quant, x, size, **flags, out=codes(rig, tokens, groups * size))
 
 
@@ -103,6 +112,23 @@ def test_norm_widths(rig, widths):
             assert_fused(rig, norm_call(rig, 3, hidden, dtype))
 
 
+@each_float
+@sweep("counts", [0, 1, 2, 3, 5, 8, 9, 28, 32, 56, 129, 256, 257], large_above=9)
+def test_norm_in_groups(rig, dtype, counts):
+    """The plain norm in groups of 128 has a kernel of its own, from 3 to 256 groups."""
+    for groups in counts:
+        hidden = 128 * groups
+        x, residual = rig.normal(2, 3, hidden, dtype=dtype)
+        sizes = torch.exp2(rig.normal(groups, std=2.0)).repeat_interleave(128)
+        weight = (rig.normal(hidden) * sizes).to(dtype)
+        options = dict(weight_offset=0.0, group_size=128, out=codes(rig, 3, hidden))
+        tensors = x, in_place(residual), weight
+        fusion = K.fused_add_rms_norm_fp8_quant
+        assert_fused(rig, Call(fusion, *tensors, 1e-5, **options, **scale_flags(rig)))
+        for size in (128, rig.random.choice((24, 64, 256))):
+            assert_fused(rig, norm_call(rig, 3, size * groups, dtype, group_size=size))
+
+
 @sweep("sizes", ladder(4100, steps=(1, 8)), large_above=40)
 def test_silu_group_sizes(rig, sizes):
     for size in sizes:
@@ -122,6 +148,8 @@ def test_token_counts(rig, counts):
     for tokens in counts:
         dtype = rig.random.choice(FLOATS)
         assert_fused(rig, norm_call(rig, tokens, rig.random.choice((128, 1024, 4096)), dtype))
+        hidden = rig.random.choice((384, 1024, 4096))
+        assert_fused(rig, norm_call(rig, tokens, hidden, dtype, group_size=128))
         assert_fused(rig, silu_call(rig, tokens, rig.random.choice((1, 6)), 128, dtype))
         assert_fused(rig, route_call(rig, tokens, 256, 8, dtype, groups=8, kept=4))
         assert_fused(rig, route_call(rig, tokens, rig.random.choice((8, 60, 128)), 4, dtype))
@@ -134,6 +162,7 @@ def test_awkward_layouts(rig, dtype, widths):
     (width,) = widths
     for call in (
         norm_call(rig, 4, width, dtype, full=True),
+        norm_call(rig, 4, 2 * width, dtype, full=True, group_size=128),
         silu_call(rig, 4, width // 128, 128, dtype),
         route_call(rig, 4, width, 8, dtype, groups=8, kept=3),
     ):

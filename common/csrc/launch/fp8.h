@@ -47,6 +47,11 @@ struct Fp8PerTokenArgs : Fp8Tensors {
   const float* scale_ub;  // may be null
 };
 
+constexpr int kFp8Block = 128;  // the rows and columns of a weight that share a scale
+
+// The eps of the ops that quantise in groups and take none.
+constexpr float kGroupEps = 1e-10f;
+
 // Each run of `group_size` columns gets scale = max(amax, eps) / max, rounded up to a power of two
 // if asked, and is multiplied by 1 / scale. `group_size` divides `columns`; eps is at least 1e-30.
 struct Fp8PerGroupArgs : Fp8Tensors {

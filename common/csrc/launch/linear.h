@@ -6,8 +6,6 @@ namespace llm_kernels {
 
 enum class WeightFormat : int32_t { plain, fp8, fp8_blocks, int4, mxfp4 };
 
-constexpr int kFp8Block = 128;  // rows and columns that share a scale
-
 // 4-bit codes come in runs of 32 columns, which are four words. Nibble n of word w is column
 // 8 * (n % 4) + 2 * w + n / 4, so a shift and a mask give two neighbours in a word's halves, and a
 // word is one lane's share of two steps of a tensor core. A partial last run is padded.
@@ -66,9 +64,6 @@ struct InputScales {
   const float* data;
   int64_t token_stride, group_stride;  // either may be 0
 };
-
-// The `eps` of Fp8PerGroupArgs, for an input that is quantised inside.
-constexpr float kInputEps = 1e-10f;
 
 // out = gate(input * weight^T + bias), with fp32 sums.
 //

@@ -41,6 +41,18 @@ struct OffsetNormFp8Args {
   Fp8PerTokenArgs quant;
 };
 
+// Either norm, quantised in groups. `norm.out` and `quant.input` are null.
+struct NormGroupFp8Args {
+  OffsetNormArgs norm;
+  Fp8PerGroupArgs quant;
+
+  // Whether the norm is that of RmsNormArgs, which may have no weight.
+  constexpr bool is_plain() const {
+    return !norm.weight || (norm.weight_offset == 0 && norm.weight_type == norm.type);
+  }
+};
+
+void launch(const NormGroupFp8Args& args, Context& context);
 void launch(const OffsetNormArgs& args, Context& context);
 void launch(const OffsetNormFp8Args& args, Context& context);
 void launch(const RmsNormArgs& args, Context& context);
@@ -88,6 +100,14 @@ inline void bind(FusedAddRmsNormFp8QuantCall& c) {
 
 inline void bind(OffsetNormFp8QuantCall& c) {
   run_norm_fp8<OffsetNormFp8Args>(c, offset_args(c, kNone, c.residual));
+}
+
+inline void bind(NormGroupFp8QuantCall& c) {
+  const Float weight_type = (c.weight.data() ? c.weight : c.input).float_type();
+  NormGroupFp8Args args{{norm_args(c, kNone, c.residual), weight_type, float(c.weight_offset)},
+                        group_args(c)};
+  args.quant.input = {}, args.quant.eps = kGroupEps;
+  c.run(args);
 }
 
 }  // namespace llm_kernels::binding

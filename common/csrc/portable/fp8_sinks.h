@@ -119,6 +119,40 @@ struct GroupScale {
   }
 };
 
+// A scale for each kFp8Block columns of a row that a block holds whole. Adjacent lanes hold a
+// group.
+template <class Codec>
+struct BlockScales {
+  static constexpr int kLanes = kFp8Block / Codec::kElements;
+  Codec codec;
+  float* scales;
+  int64_t row_stride, column_stride;
+  bool power_of_two;
+
+  struct Writer : CodeWriter<Codec> {
+    const BlockScales& sink;
+
+    DEVICE void prepare() {}
+
+    template <class Share, class Reader>
+    DEVICE void write(Share& share, const Reader&) const {
+      share.each_held([&](int i, int item, bool exists) {
+        const uint32_t amax = lanes_max<kLanes>(device::bits_of(Codec::amax(share.held[i], 0)));
+        if (!exists) return;
+        const float scale =
+            group_scale(device::float_of(amax), kGroupEps, sink.codec.format, sink.power_of_two);
+        if (lane() % kLanes == 0) this->scale_out[item / kLanes * sink.column_stride] = scale;
+        sink.codec.store(this->codes, item, share.held[i], Times{1 / scale});
+      });
+    }
+  };
+
+  DEVICE Writer at(int64_t row, int item) const {
+    float* first = scales + row * row_stride + item / kLanes * column_stride;
+    return {{codec, codec.at(row, item).to, first}, *this};
+  }
+};
+
 // The source that reads a codec's input as it is.
 template <class Codec>
 struct Unchanged {

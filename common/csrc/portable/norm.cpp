@@ -353,7 +353,41 @@ void launch_norm_fp8(const Args& args, Context& context) {
   });
 }
 
+// One kernel, for the plain norm of 16-bit rows that a block holds, and the groups of fp8 weights.
+bool try_blocks(const NormGroupFp8Args& args, Context& context) {
+  const RmsNormArgs& norm = args.norm;
+  const Fp8PerGroupArgs& quant = args.quant;
+  const int64_t items = norm.hidden / 8;
+  bool launched = false;
+  if (!args.is_plain() || quant.group_size != kFp8Block || !wide_inputs(norm) ||
+      items <= kShortItems || !is_held_whole(items)) {
+    return false;
+  }
+  with_codec(quant, kFp8Block, context, [&](auto codec) {
+    using Codec = decltype(codec);
+    if constexpr (Codec::kElements == 8) {
+      using Source = Normalised<typename Codec::Element, true, RmsNormArgs>;
+      const Source source{norm, RowFinder(norm.outer), float(1.0 / norm.hidden)};
+      const BlockScales<Codec> sink{codec, quant.scales, quant.scale_row_stride,
+                                    quant.scale_column_stride, quant.power_of_two};
+      launch_row_pass<true, false, false>(source, sink, quant.rows, items, 1, context);
+      launched = true;
+    }
+  });
+  return launched;
+}
+
 }  // namespace
+
+void launch(const NormGroupFp8Args& args, Context& context) {
+  if (try_blocks(args, context)) return;
+  NormGroupFp8Args steps = args;
+  steps.quant.input = scratch_input(args.quant, context);
+  steps.norm.out = as_rows(steps.quant.input);
+  args.is_plain() ? launch_norm<RmsNormArgs>(steps.norm, context)
+                  : launch_norm(steps.norm, context);
+  launch(steps.quant, context);
+}
 
 void launch(const RmsNormArgs& args, Context& context) { launch_norm(args, context); }
 void launch(const OffsetNormArgs& args, Context& context) { launch_norm(args, context); }

@@ -107,8 +107,8 @@ constexpr bool is_held_whole(int64_t items) {
 // 1.2 ns: 4,096 rows of 264 take 3.2 us, not 5.6. That needs kMaySpread too, and one more copy of
 // the code.
 //
-// make(lanes, depth) gives the kernel.
-template <bool kMaySpread, bool kMayBeMedium = true, class Make>
+// make(lanes, depth) gives the kernel. Without kMayBeShort, the caller has no short rows.
+template <bool kMaySpread, bool kMayBeMedium = true, bool kMayBeShort = true, class Make>
 void launch_teams(int64_t rows, int64_t items, double fills, Context& context, Make make) {
   const bool is_short = items <= kShortItems;
   const int team = is_short ? kShortTeam : threads_for(ceil_div(items, 4), kRowThreads);
@@ -117,24 +117,30 @@ void launch_teams(int64_t rows, int64_t items, double fills, Context& context, M
     device::launch(kernel, ceil_div(rows, kernel.kThreads / lanes),
                    kernel.kBlock ? team * 4 / depth : kernel.kThreads, context);
   };
+  const auto run_at = [&](auto depth) {
+    if constexpr (kMayBeShort) {
+      if (is_short) return run(Int<kShortTeam * 4 / decltype(depth)::value>{}, depth);
+    }
+    run(Int<kRowThreads>{}, depth);
+  };
   if constexpr (kMaySpread) {
     const double room = fills * sm_count(context) * kRowThreads;
-    if (2 * team <= kRowThreads && rows <= room / (2 * team)) {
-      return is_short ? run(Int<2 * kShortTeam>{}, Int<2>{}) : run(Int<kRowThreads>{}, Int<2>{});
-    }
+    if (2 * team <= kRowThreads && rows <= room / (2 * team)) return run_at(Int<2>{});
     if constexpr (kMayBeMedium && kMediumTeam <= device::kWarp) {
       if (!is_short && items <= kMediumItems) return run(Int<kMediumTeam>{}, Int<4>{});
     }
   }
-  is_short ? run(Int<kShortTeam>{}, Int<4>{}) : run(Int<kRowThreads>{}, Int<4>{});
+  run_at(Int<4>{});
 }
 
-template <bool kMaySpread, bool kMayBeMedium = true, class Source, class Sink>
+template <bool kMaySpread, bool kMayBeMedium = true, bool kMayBeShort = true, class Source,
+          class Sink>
 void launch_row_pass(const Source& source, const Sink& sink, int64_t rows, int64_t items,
                      double fills, Context& context) {
-  launch_teams<kMaySpread, kMayBeMedium>(rows, items, fills, context, [&](auto lanes, auto depth) {
-    return RowPass<Source, Sink, lanes, depth>{{}, source, sink, rows, items};
-  });
+  launch_teams<kMaySpread, kMayBeMedium, kMayBeShort>(
+      rows, items, fills, context, [&](auto lanes, auto depth) {
+        return RowPass<Source, Sink, lanes, depth>{{}, source, sink, rows, items};
+      });
 }
 
 }  // namespace llm_kernels

@@ -14,7 +14,6 @@ from ._weights import BLOCK, Weight, bands, fp8_values
 GATES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "swigluoai": 3, None: 4}
 NO_GATE = GATES[None]
 _OAI_ALPHA, _OAI_LIMIT = 1.702, 7.0
-_INPUT_EPS = 1e-10
 
 
 def multiply(
@@ -80,7 +79,7 @@ def _through_fp8(run: Run, input: Tensor, scale: Tensor | None, weight: Weight) 
             run(fp8._fp8_quant_static, codes, rows, scale)
         elif weight.has_blocks:
             scale = rows.new_empty(tokens, groups, dtype=float32)
-            run(fp8._per_group_fp8_quant, codes, scale, rows, BLOCK, _INPUT_EPS, False)
+            run(fp8._per_group_fp8_quant, codes, scale, rows, BLOCK, fp8.GROUP_EPS, False)
         else:
             scale = rows.new_empty(tokens, 1, dtype=float32)
             run(fp8._fp8_quant_per_token, codes, scale, rows, None)

@@ -77,7 +77,7 @@ void quantise_blocks(const Fp8Tensors& tensors, const InputScales& to, Context& 
     part.input.data = static_cast<char*>(part.input.data) + first * size_of(part.type);
     part.columns = columns;
     launch(Fp8PerGroupArgs{part, const_cast<float*>(to.data) + first / kFp8Block * to.group_stride,
-                           to.token_stride, to.group_stride, group_size, kInputEps},
+                           to.token_stride, to.group_stride, group_size, kGroupEps},
            context);
   };
   const int64_t rest = tensors.columns % kFp8Block, whole = tensors.columns - rest;

@@ -18,6 +18,7 @@ __all__ = ["per_group_fp8_quant", "scaled_fp8_quant"]
 
 # e4m3fnuz reaches 240, but engines clamp it at 224, which has the bits of e4m3fn's 448.
 FMAX = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
+GROUP_EPS = 1e-10  # the default of `per_group_fp8_quant`, and launch/fp8.h's kGroupEps
 
 
 @cache

@@ -10,10 +10,10 @@ from typing import Annotated
 import torch
 from torch import Tensor, contiguous_format, empty_like, float32
 
-from .._checks import refuse_shape
+from .._checks import refuse, refuse_shape
 from .._examples import Arguments, Data, Examples
 from .._op import Op, Run, fusion, op
-from .._signature import In, InOut, Out, Scale, Shares, finite
+from .._signature import In, InOut, Must, Out, Scale, Shares, finite
 from .._tolerance import Close
 from . import fp8
 
@@ -82,6 +82,9 @@ def fused_add_rms_norm_fp8_quant(
     *,
     weight_offset: float = 0.0,
     scale_ub: Tensor | None = None,
+    group_size: int | None = None,
+    column_major_scales: bool = False,
+    power_of_two_scales: bool = False,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`fused_add_rms_norm`, then `scaled_fp8_quant` per token, with the same bits in one call.
@@ -91,18 +94,30 @@ def fused_add_rms_norm_fp8_quant(
         residual: Gets `input` added to it. With None, `input` alone is normalised.
         weight: As for `rms_norm`, like `eps` and `weight_offset`.
         scale_ub: One fp32 element that caps each normalised row's largest magnitude.
+        group_size: Makes the second step `per_group_fp8_quant`, with its default `eps`.
+        column_major_scales: Only with `group_size`, like `power_of_two_scales`.
         out: `[tokens, hidden]` for the codes, in either format.
 
     Returns:
-        The codes, and fp32 scales `[tokens, 1]`.
+        The codes, and fp32 scales `[tokens, 1]` or `[tokens, hidden / group_size]`.
 
     >>> weight = torch.tensor([1.0, 896.0])
     >>> codes, scales = fused_add_rms_norm_fp8_quant(torch.ones(1, 2), torch.ones(1, 2), weight, 0)
     >>> codes.float().tolist(), scales.tolist()
     ([[0.5, 448.0]], [[2.0]])
     """
+    name = "fused_add_rms_norm_fp8_quant"
+    if group_size is not None:
+        if scale_ub is not None:
+            refuse(name, "scale_ub", "be None with a group_size", "a tensor")
+        out, scales = fp8.group_outputs(name, input, 1, group_size, column_major_scales, out)
+        options = eps, weight_offset, group_size, power_of_two_scales
+        _norm_group_fp8_quant.call(out, scales, input, residual, weight, *options)
+        return out, scales
+    if column_major_scales or power_of_two_scales:
+        refuse(name, "group_size", "be given for column-major or power-of-two scales", None)
     if input.dim() != 2:
-        refuse_shape("fused_add_rms_norm_fp8_quant", "input", "[tokens, hidden]", input)
+        refuse_shape(name, "input", "[tokens, hidden]", input)
     if out is None:
         out = empty_like(input, dtype=fp8.codes_dtype(input), memory_format=contiguous_format)
     scales = input.new_empty(input.shape[0], 1, dtype=float32)
@@ -138,6 +153,19 @@ def _fp8_example(
 ) -> Arguments:
     codes = fp8.code_outputs(data, tokens, hidden, bounded)
     return _example(data, tokens, hidden, weight_type=weight_type) | codes
+
+
+def _group_example(
+    data: Data,
+    tokens: int,
+    hidden: int = 1024,
+    weight_type: torch.dtype | None = None,
+    group_size: int = 128,
+    weight_offset: float = 0.0,
+) -> Arguments:
+    call = _example(data, tokens, hidden, weight_type=weight_type)
+    codes = fp8.grouped_example(data, tokens, hidden, group_size)
+    return codes | call | dict(out=codes["out"], weight_offset=weight_offset)
 
 
 _LLAMA, _GEMMA = {"Llama-3-8B": dict(hidden=4096)}, {"Gemma-2-9B": dict(hidden=3584)}
@@ -250,3 +278,34 @@ def _offset_norm_fp8_quant(
     norms = _offset_rms_norm, _offset_add_rms_norm
     normed = _normalised(run, *norms, input, residual, weight, eps, weight_offset)
     run(fp8._fp8_quant_per_token, out, scale, normed, scale_ub)
+
+
+@fusion(
+    args="NormGroupFp8Args",
+    examples=Examples(
+        _group_example, {"Qwen3-8B": dict(hidden=4096)}, {"offset": dict(weight_offset=0.25)}
+    ),
+    flops="7 * input.numel()",
+    tolerance={"out": fp8.NEAR_CODES, "scales": Close(atol=1e-7, of="input")},
+    public_name="fused_add_rms_norm_fp8_quant",
+)
+def _norm_group_fp8_quant(
+    run: Run,
+    out: fp8.Codes,
+    scales: fp8.GroupScales,
+    input: fp8.Matrix,
+    residual: ResidualMatrix | None,
+    weight: WideWeight | None,
+    eps: Eps,
+    weight_offset: Annotated[
+        float, finite(), Must("it == 0", "be 0 with no weight", when="not weight")
+    ],
+    group_size: fp8.GroupSize,
+    power_of_two: bool,
+) -> None:
+    if weight is not None and (weight_offset or weight.dtype != input.dtype):
+        norms = _offset_rms_norm, _offset_add_rms_norm
+        normed = _normalised(run, *norms, input, residual, weight, eps, weight_offset)
+    else:
+        normed = _normalised(run, _rms_norm, _fused_add_rms_norm, input, residual, weight, eps)
+    run(fp8._per_group_fp8_quant, out, scales, normed, group_size, fp8.GROUP_EPS, power_of_two)

@@ -66,7 +66,7 @@ void quantise_input(LinearArgs& layer, Context& context) {
   auto* scales = static_cast<float*>(context.scratch(layer.tokens * groups * sizeof(float)));
   layer.input_scales = {scales, groups, 1};
   if (!blocks) return launch(Fp8PerTokenArgs{tensors, {scales, 1}, nullptr}, context);
-  const Fp8PerGroupArgs args = {tensors, scales, groups, 1, size, kInputEps, false};
+  const Fp8PerGroupArgs args = {tensors, scales, groups, 1, size, kGroupEps, false};
   parallel_tiles(layer.tokens, groups, size,
                  [&](const Tile& tile) { quantise_groups(args, tile); });
 }

@@ -95,6 +95,18 @@ void normalise_rows(const Args& args) {
   parallel_for(args.outer.rows, args.hidden, [&](int64_t row) { normalise_row(args, row); });
 }
 
+template <class Args>
+void normalise_and_quantise(const Args& steps, int64_t row) {
+  normalise_row(steps.norm, row);
+  quantise_token(steps.quant, row);
+}
+
+void normalise_and_quantise(const NormGroupFp8Args& steps, int64_t row) {
+  const RmsNormArgs& plain = steps.norm;
+  steps.is_plain() ? normalise_row(plain, row) : normalise_row(steps.norm, row);
+  quantise_groups(steps.quant, {row, row + 1, 0, steps.quant.columns / steps.quant.group_size});
+}
+
 // With a stride of 0, every row passes through the thread's scratch.
 template <class Args>
 void normalise_to_fp8(const Args& args, Context& context) {
@@ -104,8 +116,7 @@ void normalise_to_fp8(const Args& args, Context& context) {
                           Args steps = args;
                           steps.norm.out = {scratch, 0, 0, 0};
                           steps.quant.input = {scratch, 0};
-                          normalise_row(steps.norm, row);
-                          quantise_token(steps.quant, row);
+                          normalise_and_quantise(steps, row);
                         });
 }
 
@@ -131,9 +142,15 @@ void run(const OffsetNormFp8Args& args, Context& context) {
   normalise_to_fp8(args, context);
 }
 
+template <>
+void run(const NormGroupFp8Args& args, Context& context) {
+  normalise_to_fp8(args, context);
+}
+
 }  // namespace llm_kernels::cpu::LLM_KERNELS_ISA
 
 LLM_KERNELS_LAUNCH(RmsNormArgs)
 LLM_KERNELS_LAUNCH(OffsetNormArgs)
 LLM_KERNELS_LAUNCH(RmsNormFp8Args)
 LLM_KERNELS_LAUNCH(OffsetNormFp8Args)
+LLM_KERNELS_LAUNCH(NormGroupFp8Args)

@@ -167,7 +167,7 @@ class WarpGemv {
     }
     // Half a warp holds a block's channels, which are two pieces.
     const float block_amax = device::float_of(lanes_max<16>(device::bits_of(own_amax)));
-    const float scale = group_scale(block_amax, kInputEps, Fp8::e4m3fn, false);
+    const float scale = group_scale(block_amax, kGroupEps, Fp8::e4m3fn, false);
     encode(Times{1 / scale});
     return device::float_of(device::shuffle(device::bits_of(scale), fragment_part() * 8));
   }

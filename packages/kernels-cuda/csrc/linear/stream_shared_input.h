@@ -171,7 +171,7 @@ class SharedInput {
       for (int i = device::thread(); i - lane() < vectors; i += kThreads) {
         const auto values = i < vectors ? values_at<T>(token, i) : Pack<T, 8>{};
         const uint32_t amax = lanes_max<kStepVectors>(device::bits_of(Codec<T>::amax(values, 0)));
-        const float scale = group_scale(device::float_of(amax), kInputEps, Fp8::e4m3fn, false);
+        const float scale = group_scale(device::float_of(amax), kGroupEps, Fp8::e4m3fn, false);
         if (i >= vectors) continue;
         if (i % kStepVectors == 0) scales(i / kStepVectors)[token] = scale;
         encode(token, i, values, Times{1 / scale});
