@@ -39,7 +39,7 @@ class LlmKernelsAttentionImpl(_Base):  # type: ignore[misc]
         behind = self.sliding_window[0]
         paged_attention(
             query[:tokens],
-            *self._caches(kv_cache),
+            *self.caches(kv_cache),
             step.block_table[:sequences],
             step.seq_lens[:sequences],
             step.query_start_loc,
@@ -56,9 +56,9 @@ class LlmKernelsAttentionImpl(_Base):  # type: ignore[misc]
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         tokens = min(len(key), len(slot_mapping))  # either may be padded for a graph
-        write_kv_cache(key[:tokens], value[:tokens], *self._caches(kv_cache), slot_mapping[:tokens])
+        write_kv_cache(key[:tokens], value[:tokens], *self.caches(kv_cache), slot_mapping[:tokens])
 
-    def _caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
+    def caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         rows = kv_cache.transpose(1, 2)
         return rows[..., : self.head_size], rows[..., self.head_size :]
 

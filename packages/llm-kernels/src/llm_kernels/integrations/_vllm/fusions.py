@@ -34,6 +34,11 @@ def note(config: Any) -> None:
         FUSED[op] = bool(compilation.mode) and any(op in ops for ops in on)
 
 
+def reduces_in_norms(passes: Any) -> bool:
+    """Whether a pass joins the sum over ranks with the norm and quantisation after it."""
+    return any(getattr(passes, name, False) for name in ("fuse_allreduce_rms", "enable_sp"))
+
+
 def is_fused(op: str) -> bool:
     return is_compiling() and FUSED[op]
 

@@ -11,7 +11,7 @@ from kernels_common._product import GATES, NO_GATE
 from kernels_common._weights import BLOCK
 
 from .._routing import Unserved
-from . import parts, weights
+from . import fusions, parts, weights
 from .saving import StockState
 
 _LAYERS = "vllm.model_executor.layers"
@@ -19,7 +19,7 @@ _theirs = import_module(f"{_LAYERS}.linear")
 _embedding = import_module(f"{_LAYERS}.vocab_parallel_embedding")
 
 # In these, the activation alone reads the result of `gate_up_proj`.
-_MLPS = {
+MLPS = {
     "vllm.model_executor.models.llama.LlamaMLP",
     "vllm.model_executor.models.qwen3.Qwen3MLP",
     "vllm.model_executor.models.qwen3_moe.Qwen3MoeMLP",
@@ -93,7 +93,7 @@ class LlmKernelsInt4Method(_PackedProduct):
 
 
 class LlmKernelsFp8Method(_PackedProduct):
-    """In a compiled graph vLLM quantises the input, since it fuses that into the op before."""
+    """In a compiled graph vLLM quantises the input, where it may fuse that into the op before."""
 
     def __init__(self, layer: Any, format: weights.Fp8, passes: Any) -> None:
         super().__init__(layer, format)
@@ -110,6 +110,9 @@ class LlmKernelsFp8Method(_PackedProduct):
         )
         if layer.prefix.endswith(".o_proj") and not passes.fuse_attn_quant:
             self.quantise = None  # there is nothing to fuse it into
+        follows_norm = isinstance(layer, _theirs.ColumnParallelLinear)
+        if format.block and follows_norm and not fusions.reduces_in_norms(passes):
+            self.quantise = None  # on an H200 vLLM's fusion takes twice as long as its two parts
 
     def process_weights_after_loading(self, layer: Any) -> None:
         super().process_weights_after_loading(layer)
@@ -122,9 +125,8 @@ class LlmKernelsFp8Method(_PackedProduct):
             scale = layer.input_scale if self.is_static else None
             if self.quantise is not None and torch.compiler.is_compiling():
                 input, scale = self.quantise(input, scale)
-        else:  # vLLM's QuantizedActivation
-            flat, dtype, x = x.flatten(), x.orig_dtype, x.data
-            input, scale = flat.data, flat.scale
+        else:  # vLLM's QuantizedActivation, which its layers have flattened
+            input, scale, dtype, x = x.data, x.scale, x.orig_dtype, x.data
         weight = self.format.parts(layer)
         out = self._result(input, weight[0].shape[0], dtype)
         _linear._fp8_linear.call(out, input, *weight, scale, bias, self.gate)
@@ -171,9 +173,9 @@ def adopt(layer: Any, config: Any, fixed_layouts: str | None) -> str:
 def fuse_gate(mlp: Any, config: Any) -> bool:
     """Moves an MLP's activation into its first product, and says whether it did."""
     holder, name = mlp, "act_fn"
-    if _name_of(getattr(mlp, name, None)) == _REWRITTEN:
+    if name_of(getattr(mlp, name, None)) == _REWRITTEN:
         holder, name = mlp.act_fn, "act"
-    elif _name_of(mlp) not in _MLPS:
+    elif name_of(mlp) not in MLPS:
         return False
     layer, gate = getattr(mlp, "gate_up_proj", None), _gate_of(getattr(holder, name))
     if not (
@@ -203,5 +205,5 @@ def _gate_of(activation: Any) -> int:
     return NO_GATE
 
 
-def _name_of(module: object) -> str:
+def name_of(module: object) -> str:
     return f"{type(module).__module__}.{type(module).__name__}"

@@ -4,25 +4,11 @@ vLLM compiles one graph for all batches, so the flag is read inside an op. It ca
 with and without adapters, and those without then hold no launch of ours.
 """
 
-import torch
 from torch import Tensor
 
 from kernels_common._ops import lora as _lora
 
-from .._routing import Function
-from .routing import report_run
-
-_LIBRARY = torch.library.Library("llm_kernels_vllm", "DEF")
-
-
-def _op(function: Function) -> Function:
-    name = function.__name__
-    schema = torch.library.infer_schema(function, mutates_args=["y"], op_name=name)
-    _LIBRARY.define(schema, tags=(torch.Tag.needs_fixed_stride_order,))
-    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{_LIBRARY.ns}::{name}", lambda *args: None, lib=_LIBRARY)
-    overload: Function = getattr(torch.ops.llm_kernels_vllm, name).default
-    return overload
+from .routing import custom_op, report_run
 
 
 def has_adapters(idle: Tensor | None, what: str = "LoRA") -> bool:
@@ -32,7 +18,7 @@ def has_adapters(idle: Tensor | None, what: str = "LoRA") -> bool:
     return True
 
 
-@_op
+@custom_op("y")
 def add(
     y: Tensor,
     x: Tensor,
@@ -46,7 +32,7 @@ def add(
         _lora.add_lora(y, x, a, b, indices, scale=scale)
 
 
-@_op
+@custom_op("y")
 def shrink(
     y: Tensor, index: int, x: Tensor, a: Tensor, indices: Tensor, idle: Tensor | None, scale: float
 ) -> None:
@@ -54,7 +40,7 @@ def shrink(
         _lora.bgmv_shrink(x, a, y[index], indices, scale)
 
 
-@_op
+@custom_op("y")
 def expand(
     y: Tensor,
     x: Tensor,

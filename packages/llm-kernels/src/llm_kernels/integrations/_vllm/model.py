@@ -97,7 +97,7 @@ def _fixed_layouts(modules: list[nn.Module], config: Any) -> str | None:
 
 
 def _adopt_parts(model: nn.Module, config: Any) -> Iterator[str]:
-    from . import attention, experts, linear, sampling  # These import most of vLLM.
+    from . import attention, experts, linear, qwen3, sampling  # These import most of vLLM.
 
     modules = list(model.modules())
     fixed = _fixed_layouts(modules, config)
@@ -121,5 +121,7 @@ def _adopt_parts(model: nn.Module, config: Any) -> Iterator[str]:
             report_left(kind, str(reason))
     if not fixed:
         yield from ("gates inside products" for each in modules if linear.fuse_gate(each, config))
+        for layer in modules:
+            yield from qwen3.fuse(layer, config)
     if "sampling" in parts.ON:
         sampling.follow_samplers()

@@ -5,7 +5,7 @@ from .._routing import Unserved
 ON = {
     *("int4", "fp8", "plain", "head", "gate"),
     *("plain experts", "fp8 experts", "int4 experts", "LoRA on experts"),
-    *("attention", "sampling"),
+    *("attention", "sampling", "rotary", "norm"),
 }
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
 
+import torch
 from torch.compiler import is_compiling
 
 from .._routing import Function, reporters
@@ -18,6 +19,7 @@ from .._routing import Function, reporters
 # A child of vLLM's logger. Plugins may load before that is set up, when only warnings show.
 LOG = logging.getLogger("vllm.llm_kernels")
 report_run, report_left = reporters(LOG, "vLLM")
+_LIBRARY = torch.library.Library("llm_kernels_vllm", "DEF")
 
 
 class Mismatch(Exception):
@@ -27,6 +29,20 @@ class Mismatch(Exception):
 class Change(NamedTuple):
     name: str
     apply: Callable[[], None]
+
+
+def custom_op(*written: str) -> Callable[[Function], Any]:
+    """Makes an op of a function that returns nothing, so that the compiler does not trace it."""
+
+    def define(function: Function) -> Any:
+        name = function.__name__
+        schema = torch.library.infer_schema(function, mutates_args=written, op_name=name)
+        _LIBRARY.define(schema, tags=(torch.Tag.needs_fixed_stride_order,))
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{_LIBRARY.ns}::{name}", lambda *args: None, lib=_LIBRARY)
+        return getattr(torch.ops.llm_kernels_vllm, name).default
+
+    return define
 
 
 def route(ours: Function, theirs: Function) -> Function:
