@@ -122,7 +122,7 @@ struct GroupScale {
 // A scale for each kFp8Block columns of a row that a block holds whole. Adjacent lanes hold a
 // group.
 template <class Codec>
-struct BlockScales {
+struct GroupsInRow {
   static constexpr int kLanes = kFp8Block / Codec::kElements;
   Codec codec;
   float* scales;
@@ -130,7 +130,7 @@ struct BlockScales {
   bool power_of_two;
 
   struct Writer : CodeWriter<Codec> {
-    const BlockScales& sink;
+    const GroupsInRow& sink;
 
     DEVICE void prepare() {}
 

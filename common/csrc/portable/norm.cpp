@@ -368,7 +368,7 @@ bool try_blocks(const NormGroupFp8Args& args, Context& context) {
     if constexpr (Codec::kElements == 8) {
       using Source = Normalised<typename Codec::Element, true, RmsNormArgs>;
       const Source source{norm, RowFinder(norm.outer), float(1.0 / norm.hidden)};
-      const BlockScales<Codec> sink{codec, quant.scales, quant.scale_row_stride,
+      const GroupsInRow<Codec> sink{codec, quant.scales, quant.scale_row_stride,
                                     quant.scale_column_stride, quant.power_of_two};
       launch_row_pass<true, false, false>(source, sink, quant.rows, items, 1, context);
       launched = true;
