@@ -14,7 +14,7 @@ from devtools import audit, elf
 ROOT = Path(__file__).resolve().parents[2]
 DIST = ROOT / "dist"
 # The portable kernels that multiply tiles.
-ON_MATRIX_UNITS = ("FlashAttention", "TileProduct", "MatrixShrink", "MatrixExpand")
+ON_MATRIX_UNITS = ("FlashAttention", "TileProduct", "TallProduct", "MatrixShrink", "MatrixExpand")
 
 
 def python(*arguments, **variables):

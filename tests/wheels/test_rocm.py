@@ -101,8 +101,8 @@ def test_streaming_kernels_load_16_bytes(built, target, family):
 @pytest.mark.parametrize(("element", "suffix"), [("F16", "f16"), ("Bf16", "bf16")])
 def test_tiled_kernels_use_the_matrix_unit(built, target, family, element, suffix):
     kernels = matching(built[target], rf"{family}<(\w+<)?{element}")
-    if (family, element) == ("TileProduct", "F16"):
-        kernels += matching(built[target], "TileProduct<Fp8Codes")
+    if family.endswith("Product") and element == "F16":
+        kernels += matching(built[target], f"{family}<Fp8Codes")
     unit = "mfma" if target.startswith("gfx9") else "wmma"
     assert lacking(kernels, f"v_{unit}_f32_16x16x16_?{suffix}") == []
 

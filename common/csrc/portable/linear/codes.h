@@ -1,6 +1,7 @@
 // From 16 bytes of a weight's row to the pieces of a matrix tile.
 #pragma once
 
+#include "portable/early_launch.h"
 #include "portable/linear/formats.h"
 #include "portable/matrix_tile.h"
 
@@ -17,33 +18,49 @@ DEVICE float e8m0_value(uint32_t exponent) {
   return exponent == 255 ? NAN : device::float_of(max(exponent << 23, 1u << 22));
 }
 
-// Where one expert's weight starts.
-struct ExpertWeight {
-  const Weight& weight;
-  int expert;
+// An expert's scales and zero points in one group of columns, for all rows or blocks of rows.
+template <class Scale>
+struct GroupScales {
+  const Scale* scales;
+  const uint32_t* zeros;  // only if the weight has them
 
-  // The 16 bytes of `row` that start at `column`, or zeros past the row's end.
-  template <class Format>
-  DEVICE Pack<float, 4> codes(int row, int column) const {
-    const char* from = static_cast<const char*>(weight.codes) + expert * weight.expert_bytes +
-                       row * weight.row_bytes + column / 8 * Format::kBits;
-    return Pack<float, 4>::load_or_zeros(reinterpret_cast<const float*>(from),
-                                         column < weight.columns);
+  DEVICE GroupScales(const Weight& weight, unsigned expert, unsigned column) {
+    const unsigned group = column >> weight.group_shift;
+    scales = static_cast<const Scale*>(weight.scales) + expert * weight.scale_expert_stride +
+             group * weight.scale_group_stride;
+    zeros = weight.zeros + expert * weight.zero_expert_stride + group * weight.zero_group_stride;
+  }
+};
+
+struct WeightRow {
+  const char* codes;
+  unsigned index;
+
+  static DEVICE WeightRow of(const Weight& weight, int expert, int index) {
+    const char* codes = static_cast<const char*>(weight.codes) + expert * weight.expert_bytes +
+                        index * weight.row_bytes;
+    hold(codes);  // or each turn would work it out again
+    return {codes, unsigned(index)};
   }
 
-  // `row` counts blocks if the scales are those of blocks.
-  template <class Scale>
-  DEVICE const Scale* scale(int64_t row, int column) const {
-    return static_cast<const Scale*>(weight.scales) + expert * weight.scale_expert_stride +
-           (column >> weight.group_shift) * weight.scale_group_stride + row;
+  // The 16 bytes that start at `column`.
+  template <class Format>
+  DEVICE Pack<float, 4> load(unsigned column) const {
+    return Pack<float, 4>::load(reinterpret_cast<const float*>(codes + column / 8 * Format::kBits));
   }
 };
 
 // Each kind of Codes loads kColumns columns of a row, with their scale if it applies to the values.
-// piece(i) gives columns 8 * i and the next seven, which are finite numbers past the row's end.
+// After prepare(), which waits for the loads, piece(i) gives columns 8 * i and the next seven. They
+// are finite numbers past the row's end, and zeros if nothing was loaded.
+//
 // input_pair(bytes, i) gives columns 2 * i and the next of the input that such a weight multiplies.
 template <WeightFormat kWhich, class T>
 struct CodesOf : Format<kWhich, T> {
+  using Group = GroupScales<std::conditional_t<kWhich == WeightFormat::int4, F16, uint8_t>>;
+
+  DEVICE void prepare(const Weight&, const WeightRow&) {}
+
   template <class Bytes>
   static DEVICE uint32_t input_pair(const Bytes& bytes, int i) {
     return bytes.words[i];
@@ -55,8 +72,9 @@ struct PlainCodes : CodesOf<WeightFormat::plain, T> {
   static constexpr int kColumns = 8;
   Pack<float, 4> codes;
 
-  DEVICE void load(const ExpertWeight& from, int row, int column) {
-    codes = from.codes<PlainCodes>(row, column);
+  DEVICE void load(const Weight&, const GroupScales<uint8_t>&, const WeightRow& row,
+                   unsigned column) {
+    codes = row.load<PlainCodes>(column);
   }
 
   DEVICE Pack<T, 8> piece(int) const {
@@ -70,9 +88,9 @@ struct Fp8Codes : CodesOf<WeightFormat::fp8, F16> {
   Pack<float, 4> codes;
   bool whole;  // a row may end halfway
 
-  DEVICE void load(const ExpertWeight& from, int row, int column) {
-    codes = from.codes<Fp8Codes>(row, column);
-    whole = column + 8 < from.weight.columns;
+  DEVICE void load(const Weight& weight, const Group&, const WeightRow& row, unsigned column) {
+    codes = row.load<Fp8Codes>(column);
+    whole = column + 8 < unsigned(weight.columns);
   }
 
   template <class Bytes>
@@ -97,36 +115,37 @@ struct Int4Codes : CodesOf<WeightFormat::int4, T> {
   static constexpr int kColumns = kRun;
   Pack<float, 4> codes;
   Pack<F16, 1> scale_bits;
-  uint32_t zeros, zero_shift;
-  bool f16_scale;
+  uint32_t zeros;
+  float scale, offsets[2];
 
-  DEVICE void load(const ExpertWeight& from, int row, int column) {
-    const Weight& weight = from.weight;
-    const bool present = column < weight.columns;
-    codes = from.codes<Int4Codes>(row, column);
-    scale_bits = Pack<F16, 1>::load_or_zeros(from.scale<F16>(row, column), present);
-    f16_scale = weight.scales_type == Float::f16;
-    zeros = kDefaultZeros, zero_shift = row % 8 * 4;
-    if (present && weight.zeros) {
-      zeros = weight.zeros[from.expert * weight.zero_expert_stride +
-                           (column >> weight.group_shift) * weight.zero_group_stride + row / 8];
-    }
+  DEVICE void load(const Weight& weight, const GroupScales<F16>& group, const WeightRow& row,
+                   unsigned column) {
+    codes = row.load<Int4Codes>(column);
+    scale_bits = Pack<F16, 1>::load(group.scales + row.index);
+    zeros = weight.zeros ? group.zeros[row.index / 8] : kDefaultZeros;
   }
 
   // In an fp32's fraction, a byte's upper nibble adds its value to 16, and its lower nibble to 256.
   // So two pieces share their shifts. Every step but the last rounding is exact.
+  static DEVICE float plus_base(uint32_t word, bool upper) {
+    return device::float_of(
+        device::and_or(word, upper ? 15 << 19 : 15 << 15, device::bits_of(upper ? 16.f : 256.f)));
+  }
+
+  DEVICE void prepare(const Weight& weight, const WeightRow& row) {
+    const float given =
+        weight.scales_type == Float::f16 ? scale_bits[0] : Pack<Bf16, 1>{{scale_bits.words[0]}}[0];
+    scale = Pack<T, 1>::round({given})[0];
+    offsets[0] = -plus_base(zeros >> row.index % 8 * 4 << 15, false) * scale;
+    offsets[1] = device::fma(256 - 16, scale, offsets[0]);
+  }
+
   DEVICE Pack<T, 8> piece(int i) const {
-    const float given = f16_scale ? scale_bits[0] : Pack<Bf16, 1>{{scale_bits.words[0]}}[0];
-    const float scale = Pack<T, 1>::round({given})[0], base = i % 2 ? 16 : 256;
-    const auto plus_base = [&](uint32_t word) {
-      return device::float_of(
-          device::and_or(word, i % 2 ? 15 << 19 : 15 << 15, device::bits_of(base)));
-    };
-    const float offset = -plus_base(zeros >> zero_shift << (i % 2 ? 19 : 15)) * scale;
     return Pack<T, 8>::of([&](int n) {
       const uint32_t word = codes.words[n / 2];
       const int shift = 15 - (i / 2 * 8 + n % 2 * 16);
-      return device::fma(plus_base(shift > 0 ? word << shift : word >> -shift), scale, offset);
+      return device::fma(plus_base(shift > 0 ? word << shift : word >> -shift, i % 2), scale,
+                         offsets[i % 2]);
     });
   }
 };
@@ -137,9 +156,10 @@ struct Mxfp4Codes : CodesOf<WeightFormat::mxfp4, T> {
   Pack<float, 4> codes;
   uint32_t exponent;
 
-  DEVICE void load(const ExpertWeight& from, int row, int column) {
-    codes = from.codes<Mxfp4Codes>(row, column);
-    exponent = column < from.weight.columns ? *from.scale<uint8_t>(row, column) : 0;
+  DEVICE void load(const Weight&, const GroupScales<uint8_t>& group, const WeightRow& row,
+                   unsigned column) {
+    codes = row.load<Mxfp4Codes>(column);
+    exponent = group.scales[row.index];
   }
 
   DEVICE Pack<T, 8> piece(int i) const {

@@ -24,6 +24,19 @@ DEVICE Places places_of(const Product& product, int tile, int part, int height) 
 
 DEVICE int row_at(const int32_t* rows, int place) { return rows ? rows[place] : place; }
 
+// The sum of part(i) from `first` to `end`, in that order.
+template <class Part>
+DEVICE Pack<float, 4> add_quads(int first, int end, Part part) {
+  float total[4] = {};
+#pragma unroll 4
+  for (int n = first; n < end; ++n) {
+    const Pack<float, 4> quad = part(n);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) total[i] += quad[i];
+  }
+  return Pack<float, 4>::round(total);
+}
+
 // Writes N columns of a place's result. sums_of(half) gives their sums as a Pack of floats, with
 // half 1 for a gate's second rows. Those have every scale applied but that of an fp8 row.
 template <class T, int N, class SumsOf>
