@@ -34,7 +34,8 @@ class ProductRule {
       const bool divides = tokens < 256 && !batch_invariant_;
       const int fewest_slabs = shape.tokens_left() && tokens == 256 ? 2 : 1;
       for (int slabs = fewest_slabs; slabs <= shape.max_boxes(); ++slabs) {
-        const int most_parts = divides && !shape.tokens_left() ? shape.max_boxes() / slabs : 1;
+        const bool has_parts = divides && !shape.tokens_left() && !has_short_experts();
+        const int most_parts = has_parts ? shape.max_boxes() / slabs : 1;
         for (int parts = 1; parts <= most_parts; ++parts) {
           for (int sharers = 1; sharers <= (grouped() || tokens < 64 ? 1 : 2); ++sharers) {
             for (int splits = 1; splits <= (divides ? kMaxCluster / sharers : 1); ++splits) {
@@ -97,6 +98,10 @@ class ProductRule {
   static float slower(float a, float b) { return std::sqrt(std::hypot(a * a, b * b)); }
 
   bool grouped() const { return product_.groups.tiles != nullptr; }
+
+  // Parts would exchange their sums every few boxes, which the estimate misses: on an H200 it
+  // cost bf16 experts up to 3%.
+  bool has_short_experts() const { return grouped() && product_.weight.columns < 1024; }
 
   int split_boxes(const ProductPlan& plan) const {
     return ceil_div(box_count(product_, plan), plan.splits);
