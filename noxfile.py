@@ -309,10 +309,15 @@ def bench_model(session: nox.Session) -> None:
 @nox.session(name="bench-engine")
 def bench_engine(session: nox.Session) -> None:
     """Time vLLM with and without the plugin: `-- awq awq+plugin`. It must be beside nox."""
-    if not find_spec("vllm"):
-        session.error("The Python that runs nox must have vLLM 0.35 or 0.36")
-    environment, arguments = _with_cuda_backend(session, "run")
+    environment, arguments = _beside_vllm(session)
     environment.module("benchmarks.engine", *arguments)
+
+
+@nox.session(name="bench-accuracy")
+def bench_accuracy(session: nox.Session) -> None:
+    """Compare a real model in vLLM with fp32, with and without the plugin. `-- MODEL`"""
+    environment, arguments = _beside_vllm(session)
+    environment.module("benchmarks.engine.accuracy", *arguments)
 
 
 @nox.session
@@ -452,6 +457,12 @@ def _with_format_tools(environment: Environment) -> Environment:
         environment.module("pip", "install", *arguments, *requirements(group), BUILD_CUDA_EXT="0")
         environment = environment.with_folder(folder)
     return environment
+
+
+def _beside_vllm(session: nox.Session) -> tuple[Environment, list[str]]:
+    if not find_spec("vllm"):
+        session.error("The Python that runs nox must have vLLM 0.35 or 0.36")
+    return _with_cuda_backend(session, "run")
 
 
 def _with_cuda_backend(session: nox.Session, group: str) -> tuple[Environment, list[str]]:
