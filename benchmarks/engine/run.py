@@ -20,9 +20,8 @@ from typing import Any
 
 import torch
 
-from .workloads import RANK, WORKLOADS, Filler, Json, write_adapter
+from .workloads import BATCHES, RANK, WORKLOADS, Filler, Json, write_adapter
 
-BATCHES = (1, 32, 128)
 CONTEXT, NEW_TOKENS, PREFILL_TOKENS = 1024, 128, 8192
 TIMED_STEPS, PROFILED_STEPS = 24, 8
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 Json = dict[str, Any]
 
-RANK = 16
+BATCHES, RANK = (1, 32, 128), 16
 
 
 @dataclass(frozen=True)
