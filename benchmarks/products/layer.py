@@ -48,9 +48,13 @@ class Layer(Case):
                 K.fused_add_rms_norm(input, self.residual, gain, _EPS)
                 return K.linear(input, weight, **options)
             blocks = self.key.format == "fp8_blocks"
-            groups = dict(group_size=GROUP if blocks else None, column_major_scales=blocks)
             codes, scales = K.fused_add_rms_norm_fp8_quant(
-                input, self.residual, gain, _EPS, **groups
+                input,
+                self.residual,
+                gain,
+                _EPS,
+                group_size=GROUP if blocks else None,
+                column_major_scales=blocks,
             )
             return K.linear(codes, weight, input_scale=scales, out_dtype=input.dtype, **options)
 

@@ -97,6 +97,7 @@ class LlmKernelsFp8Method(_PackedProduct):
 
     def __init__(self, layer: Any, format: weights.Fp8, passes: Any) -> None:
         super().__init__(layer, format)
+        self.group = BLOCK if format.block else None  # the inputs that share a scale
         layer.deep_gemm_warmup_provider = None
         self.is_static = getattr(layer, "input_scale", None) is not None
         shapes = import_module(f"{_LAYERS}.quantization.utils.quant_utils").GroupShape
@@ -112,7 +113,7 @@ class LlmKernelsFp8Method(_PackedProduct):
             self.quantise = None  # there is nothing to fuse it into
         follows_norm = isinstance(layer, _theirs.ColumnParallelLinear)
         if format.block and follows_norm and not fusions.reduces_in_norms(passes):
-            self.quantise = None  # on an H200 vLLM's fusion takes twice as long as its two parts
+            self.quantise = None  # on an H200 vLLM's fusion takes up to twice as long as its parts
 
     def process_weights_after_loading(self, layer: Any) -> None:
         super().process_weights_after_loading(layer)

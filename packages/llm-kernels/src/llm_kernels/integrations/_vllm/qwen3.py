@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kernels_common._ops.kv_cache import norm_rotary_cache
 from kernels_common._ops.norm import fused_add_rms_norm_fp8_quant
-from kernels_common._weights import BLOCK
 
 from . import fusions, linear, parts
 from .attention import LlmKernelsAttentionImpl
@@ -52,8 +51,8 @@ def _fuse_norm(norm: Any, method: Any, config: Any) -> bool:
         and not fusions.reduces_in_norms(config.compilation_config.pass_config)
     ):
         return False
-    norm._llm_kernels_group = BLOCK if method.format.block else None
-    norm.__class__ = _with_forward(type(norm), _quantising_norm)
+    norm._llm_kernels_group = method.group
+    norm.__class__ = _with_forward(norm.__class__, _quantising_norm)
     return True
 
 
@@ -84,7 +83,7 @@ def _fuse_rotary(block: Any, compilation: Any) -> bool:
     if compilation.mode and rotate_and_attend.name() not in cuts:
         cuts.append(rotate_and_attend.name())
     vars(block.attn)["_llm_kernels_block"] = block  # not as a child module
-    block.__class__ = _with_forward(type(block), _attention)
+    block.__class__ = _with_forward(block.__class__, _attention)
     return True
 
 
@@ -109,16 +108,8 @@ def rotate_and_attend(positions: Tensor, qkv: Tensor, attended: Tensor, name: st
         if q_norm := getattr(block, "q_norm", None):
             weights = dict(q_weight=q_norm.weight, k_weight=block.k_norm.weight)
             norms = dict(weights, eps=q_norm.variance_epsilon)
-        caches = layer.impl.caches(kv_cache)
-        norm_rotary_cache(
-            positions,
-            *heads,
-            rotary.cos_sin_cache,
-            *caches,
-            slots,
-            is_neox=rotary.is_neox_style,
-            **norms,
-        )
+        tensors = positions, *heads, rotary.cos_sin_cache, *layer.impl.caches(kv_cache), slots
+        norm_rotary_cache(*tensors, is_neox=rotary.is_neox_style, **norms)
     _theirs.unified_attention_with_output(
         query, key, value, attended.unflatten(1, (-1, size)), name
     )
