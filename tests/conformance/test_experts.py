@@ -48,6 +48,12 @@ def test_small_sizes_and_fp32(rig, format):
         make(rig, format, 9, hidden=hidden, inner=inner, dtype=dtype, biases=True).check(rig)
 
 
+@each_format
+def test_tall_tiles(rig, format):
+    """Small enough for an emulated GPU."""
+    make(rig, format, 37, experts=2, hidden=136, inner=40, biases=True).check(rig)
+
+
 def test_plain_weights_of_any_size(rig):
     for hidden, inner in [(1, 1), (13, 7), (64, 12), (20, 64)]:
         make(rig, "plain", 30, hidden=hidden, inner=inner, biases=True).check(rig)

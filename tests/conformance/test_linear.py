@@ -70,6 +70,13 @@ def test_small_sizes(rig, format, token_counts):
             check_random(rig, format, tokens, rows, columns)
 
 
+@each_format
+@pytest.mark.parametrize(("rows", "columns"), [(48, 520), (272, 136)])
+def test_tall_tiles(rig, format, rows, columns):
+    """Small enough for an emulated GPU. Blocks split the first's columns, and the second's rows."""
+    check_random(rig, format, 35, rows, columns, extras=rows == 48)
+
+
 def test_a_plain_weight_of_any_size(rig):
     for tokens, rows, columns in [(1, 1, 1), (3, 7, 13), (2, 10, 130), (5, 1, 64), (19, 66, 33)]:
         for dtype in FLOATS:

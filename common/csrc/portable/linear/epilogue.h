@@ -44,7 +44,7 @@ DEVICE void write_result(const Product& product, int expert, int place, int colu
                          SumsOf sums_of) {
   const Weight& weight = product.weight;
   const int out_row = row_at(product.groups.out_rows, place);
-  const auto values_of = [&](int half) {
+  const auto values_of = [&](int half) INLINED {
     const int row = half * int(weight.rows / 2) + column;
     Pack<float, N> sums = sums_of(half);
     if (weight.format == WeightFormat::fp8) {

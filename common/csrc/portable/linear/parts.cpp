@@ -19,8 +19,8 @@ struct AddParts : Kernel {
     const int token = place.whole, column = 4 * place.rest, width = 4 * int(row_quads.value());
     await_inputs();
     if (token >= product.tokens) return;
-    write_result<T, 4>(product, 0, token, column, [&](int half) {
-      return add_quads(0, parts.count, [&](int part) {
+    write_result<T, 4>(product, 0, token, column, [&](int half) INLINED {
+      return add_quads(0, parts.count, [&](int part) INLINED {
         return Pack<float, 4>::load(parts.at(product, part, token, half * width + column));
       });
     });
