@@ -6,6 +6,14 @@ namespace llm_kernels {
 
 enum class WeightFormat : int32_t { plain, fp8, fp8_blocks, int4, mxfp4 };
 
+constexpr bool is_fp8(WeightFormat format) {
+  return format == WeightFormat::fp8 || format == WeightFormat::fp8_blocks;
+}
+
+constexpr bool is_4_bit(WeightFormat format) {
+  return format == WeightFormat::int4 || format == WeightFormat::mxfp4;
+}
+
 // 4-bit codes come in runs of 32 columns, which are four words. Nibble n of word w is column
 // 8 * (n % 4) + 2 * w + n / 4, so a shift and a mask give two neighbours in a word's halves, and a
 // word is one lane's share of two steps of a tensor core. A partial last run is padded.
@@ -44,12 +52,8 @@ struct Weight {
 
   Fp8 fp8;
 
-  constexpr bool is_fp8() const {
-    return format == WeightFormat::fp8 || format == WeightFormat::fp8_blocks;
-  }
-  constexpr bool is_4_bit() const {
-    return format == WeightFormat::int4 || format == WeightFormat::mxfp4;
-  }
+  constexpr bool is_fp8() const { return llm_kernels::is_fp8(format); }
+  constexpr bool is_4_bit() const { return llm_kernels::is_4_bit(format); }
 };
 
 // With a gate, the weight's first half gives g and its second half u, each rounded to the data's

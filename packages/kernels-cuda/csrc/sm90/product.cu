@@ -3,6 +3,7 @@
 #include <array>
 #include <map>
 
+#include "portable/linear/formats.h"
 #include "sm90/product_kernel.h"
 #include "sm90/product_rule.h"
 
@@ -23,7 +24,8 @@ ProductParams::ProductParams(const Product& given, const ProductPlan& chosen,
   if (plan.splits > 1) product.groups.counter = nullptr;
 
   const int halves = gated ? 2 : 1, input_size = weight.is_fp8() ? 1 : 2;
-  width = weight.rows / halves, block_width = plan.rows / halves, slab_width = kSlabRows / halves;
+  width = width_of(weight, product.gate), block_width = plan.rows / halves,
+  slab_width = kSlabRows / halves;
   scales_sums = !context.batch_invariant && weight.group_shift >= 7;
   const InputScales& scales = product.input_scales;
   scales_in_fours = !grouped && scales.token_stride == 1 &&

@@ -30,12 +30,8 @@ struct ProductShape {
   WeightFormat format;
   int tokens;  // the most in a tile: a power of two from 16 to 256
 
-  constexpr bool is_fp8() const {
-    return format == WeightFormat::fp8 || format == WeightFormat::fp8_blocks;
-  }
-  constexpr bool is_4_bit() const {
-    return format == WeightFormat::int4 || format == WeightFormat::mxfp4;
-  }
+  constexpr bool is_fp8() const { return llm_kernels::is_fp8(format); }
+  constexpr bool is_4_bit() const { return llm_kernels::is_4_bit(format); }
   constexpr bool tokens_left() const { return is_fp8() && tokens >= 128; }
 
   // Of a box's row. The input beside 4-bit codes is four times as wide, and must fit a stage.
