@@ -29,6 +29,11 @@ struct AddParts : Kernel {
 
 }  // namespace
 
+Parts make_parts(const Product& product, int count, Context& context) {
+  const int64_t bytes = count * product.tokens * product.weight.rows * sizeof(float);
+  return {count > 1 ? static_cast<float*>(context.scratch(bytes)) : nullptr, count};
+}
+
 void launch_sum(const Product& product, const Parts& parts, Context& context) {
   const int64_t row_quads = width_of(product.weight, product.gate) / 4;
   with_half_type(product.type, [&](auto element) {

@@ -16,6 +16,9 @@ struct Parts {
   }
 };
 
+// With scratch memory for the sums, unless there is one part, which needs none.
+Parts make_parts(const Product& product, int count, Context& context);
+
 // Adds the parts in order, and writes the product's result.
 void launch_sum(const Product& product, const Parts& parts, Context& context);
 

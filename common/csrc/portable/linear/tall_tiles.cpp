@@ -203,11 +203,7 @@ void launch_tall_tiles(const Product& product, Context& context) {
       product.groups.tiles ? 1 : min<int64_t>(room / (tiles * row_blocks), kMaxParts);
   const int64_t part_columns = max<int64_t>(
       round_up(ceil_div(weight.columns, max<int64_t>(most, 1)), kFp8Block), kMinPartColumns);
-  Parts parts{nullptr, int(ceil_div(weight.columns, part_columns))};
-  if (parts.count > 1) {
-    const int64_t bytes = parts.count * product.tokens * weight.rows * sizeof(float);
-    parts.sums = static_cast<float*>(context.scratch(bytes));
-  }
+  const Parts parts = make_parts(product, int(ceil_div(weight.columns, part_columns)), context);
   const RowBands bands = RowBands::of(product);
   with_codes(weight, product.type, [&](auto codes) {
     const TallProduct<decltype(codes)> kernel{

@@ -4,6 +4,7 @@
 #include "linear/kernels.h"
 #include "linear/mma_tile.h"
 #include "portable/indexing.h"
+#include "portable/linear/parts.h"
 
 namespace llm_kernels {
 namespace {
@@ -36,17 +37,6 @@ constexpr int kBand = 16;
 // A part of fewer columns would write more sums than it reads weights.
 constexpr int kMinSplitColumns = 512;
 
-// The sums of each part of the columns, as [parts, tokens, rows]. One part needs none.
-struct SplitSums {
-  float* data;
-  int parts;
-
-  DEVICE Pack<float, 8>* at(const Product& product, int part, int token, int row) const {
-    return reinterpret_cast<Pack<float, 8>*>(
-        data + (part * product.tokens + token) * product.weight.rows + row);
-  }
-};
-
 template <class Format, class Config>
 struct MmaProduct : Kernel {
   using Tile = MmaTile<Format, Config>;
@@ -63,12 +53,12 @@ struct MmaProduct : Kernel {
   static_assert(sizeof(Shared) < 99 * 1024);
 
   Product product;
-  SplitSums split;
+  Parts split;
   int row_tiles, token_tiles, parts_per_tile;
   int part_steps;
 
   DEVICE void operator()(Shared& shared) const {
-    const int part = device::block() % split.parts, tile = device::block() / split.parts;
+    const int part = device::block() % split.count, tile = device::block() / split.count;
     const int band = tile / (kBand * row_tiles), in_band = tile % (kBand * row_tiles);
     const int band_tiles = min(kBand, token_tiles - band * kBand);
     const int token_tile = band * kBand + in_band % band_tiles;
@@ -115,10 +105,12 @@ struct MmaProduct : Kernel {
       const auto sums_of = [&](int half) {
         return Pack<float, 8>::load(&shared.sums[token][half * kRows / 2 + offset]);
       };
-      if (split.data) {
-        *split.at(product, part, place, column) = sums_of(0);
-        if (product.gate != Gate::none)
-          *split.at(product, part, place, width + column) = sums_of(1);
+      if (split.sums) {
+        const auto eight_at = [&](int row) {
+          return reinterpret_cast<Pack<float, 8>*>(split.at(product, part, place, row));
+        };
+        *eight_at(column) = sums_of(0);
+        if (product.gate != Gate::none) *eight_at(width + column) = sums_of(1);
       } else {
         Format::with_data(product.type, [&](auto element) {
           write_result<decltype(element), 8>(product, places.expert, place, column, sums_of);
@@ -127,39 +119,6 @@ struct MmaProduct : Kernel {
     }
   }
 };
-
-// A thread takes eight columns of a token.
-template <class T>
-struct AddSplitSums : Kernel {
-  static constexpr int kThreads = 128;
-  Product product;
-  SplitSums split;
-  Divisor eights;
-
-  DEVICE void operator()(Shared&) const {
-    const auto at = eights.divide(device::block() * kThreads + device::thread());
-    await_inputs();
-    if (at.whole >= product.tokens) return;
-    write_result<T, 8>(product, 0, at.whole, at.rest * 8, [&](int half) {
-      const int row = (half * int(eights.value()) + at.rest) * 8;
-      Pack<float, 8> total{};
-      for (int part = 0; part < split.parts; ++part) {
-        const Pack<float, 8> sums = *split.at(product, part, at.whole, row);
-        total = Pack<float, 8>::of([&](int i) { return total[i] + sums[i]; });
-      }
-      return total;
-    });
-  }
-};
-
-void add_split_sums(const Product& product, SplitSums split, Context& context) {
-  const int64_t eights = width_of(product.weight, product.gate) / 8;
-  with_half_type(product.type, [&](auto element) {
-    using Chosen = AddSplitSums<decltype(element)>;
-    device::launch(Chosen{{}, product, split, Divisor(eights)},
-                   ceil_div(product.tokens * eights, Chosen::kThreads), Chosen::kThreads, context);
-  });
-}
 
 template <class Format, class Config>
 void launch_tiles(const Product& product, Context& context) {
@@ -178,11 +137,7 @@ void launch_tiles(const Product& product, Context& context) {
       groups.tiles || context.batch_invariant ? 1 : weight.columns / kMinSplitColumns;
   const int64_t steps = ceil_div(weight.columns, Chosen::Tile::kColumns);
   const int64_t part_steps = ceil_div(steps, max<int64_t>(min(room, most), 1));
-  SplitSums split{nullptr, int(ceil_div(steps, part_steps))};
-  if (split.parts > 1) {
-    split.data = static_cast<float*>(
-        context.scratch(split.parts * product.tokens * weight.rows * sizeof(float)));
-  }
+  const Parts split = make_parts(product, int(ceil_div(steps, part_steps)), context);
   device::launch(Chosen{{},
                         product,
                         split,
@@ -190,8 +145,8 @@ void launch_tiles(const Product& product, Context& context) {
                         int(token_tiles),
                         int(parts_per_tile),
                         int(part_steps)},
-                 tiles * split.parts, Chosen::kThreads, context);
-  if (split.data) add_split_sums(product, split, context);
+                 tiles * split.count, Chosen::kThreads, context);
+  if (split.sums) launch_sum(product, split, context);
 }
 
 }  // namespace
