@@ -17,6 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from .log import plugin_lines
 from .workloads import WORKLOADS, Json
 
 COMMAND = [sys.executable, "-m", f"{__package__}.run"]
@@ -73,12 +74,10 @@ class Run:
     def result(self) -> Json:
         path = self.folder / "result.json"
         result: Json = json.loads(path.read_text()) if path.exists() else {}
-        lines = self.log().splitlines()
-        result["plugin"] = [
-            line[line.index("llm-kernels ") :] for line in lines if "llm-kernels " in line
-        ]
+        log = self.log()
+        result["plugin"] = plugin_lines(log)
         if "cases" not in result:
-            result["error"] = "\n".join(lines[-12:])
+            result["error"] = "\n".join(log.splitlines()[-12:])
         return result
 
 

@@ -17,6 +17,7 @@ from statistics import fmean
 
 import torch
 
+from .log import plugin_lines
 from .workloads import Json
 
 TEXT = Path(__file__).parents[2] / "docs" / "architecture.md"
@@ -114,7 +115,7 @@ def main() -> str | None:
         return None
     with tempfile.TemporaryDirectory() as folder:
         (stock, _), (plugin, log) = run_sides(options.model, Path(folder)).values()
-    lines = [line[at:] for line in log.splitlines() if (at := line.find("llm-kernels ")) >= 0]
+    lines = plugin_lines(log)
     print(*lines, sep="\n")
     load = import_module("transformers").AutoModelForCausalLM.from_pretrained
     reference, further = load(options.reference or options.model, dtype=torch.float32).cuda(), []

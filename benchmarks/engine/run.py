@@ -198,7 +198,7 @@ def main() -> None:
 
     run = json.loads((folder / "run.json").read_text())
     engine = Engine(folder, run)
-    result: Json = dict(load_s=time.perf_counter() - began, device=torch.cuda.get_device_name())
+    result: Json = dict(device=torch.cuda.get_device_name())
     result["greedy"] = engine.answers(temperature=0.0)
     drawn = engine.answers(temperature=0.7, top_p=0.9) if engine.workload.temperature else []
     result["drawn_logprob"] = drawn and statistics.fmean(p for each in drawn for _, p in each)
