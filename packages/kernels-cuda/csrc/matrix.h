@@ -22,7 +22,9 @@ DEVICE uint32_t multiply_f16x2(uint32_t a, uint32_t b) { return multiply_pair<F1
 
 constexpr bool kWidensFp8 = true;
 
-DEVICE uint32_t widen_fp8x2(uint32_t codes, bool high_half) { return widen_half(codes, high_half); }
+DEVICE uint32_t widen_fp8x2(uint32_t codes, bool high_half) {
+  return widen_e4m3x2(codes, high_half);
+}
 
 }  // namespace llm_kernels::device
 

@@ -280,7 +280,7 @@ class WarpGemv {
     } else if constexpr (Format::kFp8) {
       return [=](int row, int i) {
         const uint32_t word = codes[row].words[i / 2];
-        return i % 2 ? widen_e4m3x2<true>(word) : widen_e4m3x2(word);
+        return widen_e4m3x2(word, i % 2);
       };
     } else {
       const auto upper = decoder_of(loaded, piece, 0), lower = decoder_of(loaded, piece, 1);

@@ -255,7 +255,7 @@ struct MmaTile {
 #pragma unroll
         for (int i = 0; i < 2 * M * 4; ++i) {
           const int step = i / 4 / M, m = i / 4 % M, word = i % 4;
-          weights[step][m][word] = widen_half(codes[m][step * 2 + word % 2], word / 2);
+          weights[step][m][word] = widen_e4m3x2(codes[m][step * 2 + word % 2], word / 2);
         }
 #pragma unroll
         for (int n = 0; n < N; n += 2) {
@@ -263,7 +263,7 @@ struct MmaTile {
           load_input(input, stage, n, chunk);
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            const uint32_t low = widen_half(input[i], 0), high = widen_half(input[i], 1);
+            const uint32_t low = widen_e4m3x2(input[i], 0), high = widen_e4m3x2(input[i], 1);
 #pragma unroll
             for (int m = 0; m < M; ++m) {
               multiply_add<T>(unscaled[m][n + i / 2], weights[i % 2][m], low, high);

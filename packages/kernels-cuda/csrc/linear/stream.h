@@ -55,7 +55,8 @@ struct StreamSource {
 
 // Eight fp8 codes.
 DEVICE InputVector widened(uint32_t low, uint32_t high) {
-  return {{widen_half(low, 0), widen_half(low, 1), widen_half(high, 0), widen_half(high, 1)}};
+  return {
+      {widen_e4m3x2(low, 0), widen_e4m3x2(low, 1), widen_e4m3x2(high, 0), widen_e4m3x2(high, 1)}};
 }
 
 // Offsets into the weight have 32 bits.
@@ -226,7 +227,7 @@ class WeightStream {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           times_vector(unscaled[0], i, [&](int row, int w) {
-            return widen_half(codes[row].words[2 * i + w / 2], w % 2);
+            return widen_e4m3x2(codes[row].words[2 * i + w / 2], w % 2);
           });
         }
       } else {
