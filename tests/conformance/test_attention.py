@@ -368,6 +368,23 @@ def test_keys_that_are_split_among_blocks(rig, lengths, kv_heads):
     check(rig, batch, sinks=rig.normal(kv_heads) + 9)
 
 
+@pytest.mark.parametrize("fp8", [None, FN], ids=["bf16", "fp8"])
+@pytest.mark.parametrize(
+    ("lengths", "kv_heads", "window"),
+    [
+        ([(1, 560), (2, 300)], 1, None),
+        ([(1, 45), (1, 700)], 1, None),
+        ([(2, 1000)], 2, 590),
+        ([(1, 600), (0, 900), (1, 0), (3, 257)], 2, None),
+    ],
+    ids=["alike", "one is short", "window", "gaps"],
+)
+def test_few_decodes_are_split_with_no_plan(rig, lengths, kv_heads, window, fp8):
+    """Each has as many parts as it has steps, up to its share of the GPU."""
+    batch = draw(rig, lengths, BF16, 2 * kv_heads, kv_heads, size=32, fp8=fp8)
+    check(rig, batch, sinks=rig.normal(2 * kv_heads) + 5, window=window)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize(
     ("lengths", "options"),

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "portable/attention/fixed_places.h"
 #include "portable/attention/output.h"
 
 namespace llm_kernels::attention {
@@ -27,7 +28,8 @@ struct Tiling {
 Partials tile_batch(Batch& batch, const Tiling& tiling, Context& context);
 
 // Follows the kernel that wrote them.
-void launch_merge(const Batch& batch, const Partials& partials, Context& context);
+void launch_merge(const Batch& batch, const Partials& partials, Context& context,
+                  const FixedPlaces& fixed = {});
 
 constexpr int kMaxPrefillSize = 256, kMaxWideSize = 512, kMaxLatentSize = 576;
 

@@ -14,8 +14,8 @@ namespace llm_kernels::attention {
 // 3. Each warp adds the values of one slice of the channels. Where slices are fewer than warps,
 //    groups of warps divide the keys, and their sums are added at the end.
 //
-// Keys and values go from global memory straight into registers, and their first loads start a
-// phase or more ahead. Head sizes are only the bounds of loops.
+// Keys and values go from global memory straight into the same registers in turn, and their first
+// loads start ahead of their phase. Head sizes are only the bounds of loops.
 //
 // T is the type of the products, which for an fp8 cache is fp16.
 template <class T, bool kFp8, bool kTall>
@@ -25,23 +25,24 @@ class FlashBlock {
   // 64 rows would spill on RDNA, and leave a CU of CDNA only one block.
   static constexpr int kRowTiles = kTall ? 2 : 1, kRows = kRowTiles * kTileRows;
   // The keys of a step. HIP's host pass does not know its width, so 32 and 64 must give the same.
-  static constexpr int kStep = max(128, kWarps* kTileRows);
+  // An fp8 decode has twice the keys, for the same bytes: on an H200 that saves a quarter of its
+  // time.
+  static constexpr int kStep = max(kFp8 && !kTall ? 256 : 128, kWarps* kTileRows);
 
  private:
   static constexpr int kWarpKeys = kStep / kWarps, kKeyTiles = kWarpKeys / kTileRows;
   static constexpr int kMaxSize = kTall ? kMaxPrefillSize : kMaxLatentSize;
   static constexpr int kMaxValueSize = kTall ? kMaxPrefillSize : kMaxWideSize;
   static constexpr int kValueTiles = kMaxValueSize / kTileRows / kWarps;
-  static constexpr int kValueSlices = kTall ? 2 : 1;  // that a warp loads at once
-  // Whether the registers hold keys and values at once. If not, they take turns.
-  static constexpr bool kLoadsBoth = kFp8 && !kTall;
+  static constexpr int kValueSlices = kTall || kFp8 ? 2 : 1;  // that a warp loads at once
   static constexpr int kItem = kFp8 ? 1 : 2;
-  static constexpr int kOffsetStages = 3, kResultRows = kTall ? 16 : 8;
+  static constexpr int kOffsetStages = 2, kResultRows = kTall ? 16 : 8;
   // Keeps small weights clear of fp16's subnormals, which some units take for 0.
   static constexpr float kWeightScale = std::is_same_v<T, F16> ? 0x1p15f : 1;
 
   using Keys = KeyBand<T, kFp8, kKeyTiles>;
   using Values = ValueSlice<T, kFp8, kValueTiles>;
+  using KeyMask = std::conditional_t<(kWarpKeys > 32), uint64_t, uint32_t>;  // of a warp's keys
   using Scores = TileSums[kRowTiles][kKeyTiles];
 
   // Rows of kDepths numbers, to be held.
@@ -93,25 +94,22 @@ class FlashBlock {
     Keys keys;
     Values values[kValueSlices];
     load_keys(keys, 0, 0);
-    if (kLoadsBoth) load_values(values, 0, own_first_key());
 #pragma unroll 1
     for (int step = work_.first_step, stage = 0; step < work_.end_step; step += work_.parts) {
-      const int next_stage = stage + 1 == kOffsetStages ? 0 : stage + 1;
+      const int next_stage = stage ^ 1;
       Scores scores = {};
       multiply_keys(keys, stage, step * kStep, scores);
-      if (!kLoadsBoth) load_values(values, stage, own_first_key());
+      load_values(values, stage, own_first_key());
       to_logits(stage, step * kStep, scores);
-      publish(next, next_stage);
-      next = look_up(step + 2 * work_.parts);
       device::barrier();
 
-      if (kLoadsBoth) load_keys(keys, next_stage, 0);
+      publish(next, next_stage);
+      next = look_up(step + 2 * work_.parts);
       weigh(scores);
       device::barrier();
 
       add_values(values, stage, step * kStep);
-      kLoadsBoth ? load_values(values, next_stage, own_first_key())
-                 : load_keys(keys, next_stage, 0);
+      load_keys(keys, next_stage, 0);
       stage = next_stage;
     }
   }
@@ -245,7 +243,7 @@ class FlashBlock {
   DEVICE void to_logits(int stage, int step_key, Scores& scores) const {
     const int first_key = step_key + warp_ * kWarpKeys, watched = lane() % kWarpKeys;
     const bool is_present = shared_.offsets[stage][warp_ * kWarpKeys + watched] != RowMap::kNone;
-    const uint32_t present = uint32_t(device::ballot(is_present));
+    const KeyMask present = KeyMask(device::ballot(is_present));
     const bool masked = device::ballot(!is_present || !work_.all.holds(first_key + watched));
 
     for_rows([&](int tile, int own, int row) INLINED {
@@ -260,8 +258,10 @@ class FlashBlock {
     }
     if (masked) {
       for_rows([&](int tile, int own, int row) INLINED {
-        const uint32_t visible =
-            (present & work_.seen_by(batch_, row).bits_from(first_key)) >> first_own_key();
+        const KeyRange range = work_.seen_by(batch_, row);
+        KeyMask seen = range.bits_from(first_key);
+        if constexpr (kWarpKeys > 32) seen |= KeyMask{range.bits_from(first_key + 32)} << 32;
+        const KeyMask visible = (present & seen) >> first_own_key();
         for_scores(scores[tile], own, [&](float& score, int key) {
           if (!(visible >> key & 1)) score = -INFINITY;
         });

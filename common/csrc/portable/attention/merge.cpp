@@ -13,15 +13,23 @@ struct MergeParts : Kernel {
   using Shared = Survey::Shared;
   Partials partials;
   Divisor row_quads, slot_blocks;
+  FixedPlaces fixed;
   Batch batch;
+
+  DEVICE Work find_work(const Survey& survey, int32_t number) const {
+    if (fixed.settle(batch, survey).plans_any()) return Plan<true>{}.find(batch, survey, number);
+    if (fixed.parts < 2) return {};
+    const FixedPlaces::Place place = fixed.at(batch, number);
+    return fixed.work(batch, place, Sequence::read(batch.args, place.sequence));
+  }
 
   DEVICE void operator()(Shared& shared) const {
     const Survey survey =
         Survey::take(batch, Survey::read_first(batch), shared, kThreads, [] { device::barrier(); });
     const auto [slot, share] = slot_blocks.divide(device::block());
-    const Work work = survey.plans_any() ? Plan<true>{}.find(batch, survey, slot) : Work{};
+    const Work work = find_work(survey, slot);
     // The next kernel waits only for this one, so one block at least waits for the last.
-    if (work.rows == 0) return device::block() == 0 ? await_inputs() : void();
+    if (work.rows == 0 || work.parts == 1) return device::block() == 0 ? await_inputs() : void();
     const float value_scale = cache_scale(batch.args.cache.values, work.kv_head);
     const int heads = batch.kv_heads.value(), quads = work.rows * int(row_quads.value());
     const int wanted_log = 32 - device::leading_zeros(uint32_t((work.parts - 1) / kLoads));
@@ -49,11 +57,12 @@ struct MergeParts : Kernel {
 
 }  // namespace
 
-void launch_merge(const Batch& batch, const Partials& partials, Context& context) {
+void launch_merge(const Batch& batch, const Partials& partials, Context& context,
+                  const FixedPlaces& fixed) {
   if (!partials.sums) return;
   const int64_t row_quads = batch.args.cache.values.size / 4;
   const int64_t blocks = ceil_div(row_quads << batch.tile_log, MergeParts::kBlockQuads);
-  device::launch(MergeParts{{}, partials, Divisor(row_quads), Divisor(blocks), batch},
+  device::launch(MergeParts{{}, partials, Divisor(row_quads), Divisor(blocks), fixed, batch},
                  batch.slots.value() * blocks, MergeParts::kThreads, context);
 }
 
