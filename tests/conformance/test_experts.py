@@ -84,7 +84,7 @@ def test_the_sizes_of_models(rig, format, experts, k, hidden, inner):
 
 
 @pytest.mark.parametrize("group", [32, 64, -1])
-@sweep("token_counts", [3, 90], large_above=3)
+@sweep("token_counts", [2, 3, 90], large_above=3)
 def test_int4_groups_and_act_order(rig, group, token_counts):
     """Each expert has an order of its own. The two weights need agree only in being int4."""
     for tokens in token_counts:
@@ -197,7 +197,7 @@ def test_no_tokens_no_slots_and_an_empty_map(rig, format):
 
 
 @each("format", ("plain", "fp8", "mxfp4"))
-@sweep("token_counts", [3, 100], large_above=3)
+@sweep("token_counts", [2, 3, 100], large_above=3)
 def test_unaligned_and_strided_tensors(rig, format, token_counts):
     """Each tensor in turn, apart from those that packing aligns."""
     for tokens in token_counts:

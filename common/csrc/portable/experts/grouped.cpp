@@ -1,6 +1,7 @@
 #include "portable/experts/grouped.h"
 
 #include "launch/moe_sum.h"
+#include "portable/linear/slot_tiles.h"
 #include "portable/linear/staging.h"
 
 namespace llm_kernels {
@@ -20,6 +21,50 @@ void launch_sum(const ExpertsArgs& args, Matrix slots, int32_t* experts, Context
   launch(sum, context);
 }
 
+Matrix slot_rows(const ExpertsArgs& args, int64_t columns, Context& context) {
+  return scratch_rows(args.tokens * args.k, columns, size_of(args.type), context);
+}
+
+// Each of the two products, less its groups.
+AnyProduct gate_up_of(const ExpertsArgs& args, Matrix out) {
+  AnyProduct product{};
+  product.tokens = args.tokens * args.k, product.type = args.type, product.gate = args.gate;
+  product.out = out, product.input = args.input, product.input_tokens = args.tokens;
+  product.weight = args.gate_up, product.bias = args.gate_up_bias;
+  return product;
+}
+
+AnyProduct down_of(const ExpertsArgs& args, Matrix gated, Context& context) {
+  AnyProduct product{};
+  product.tokens = args.tokens * args.k, product.type = args.type, product.gate = Gate::none;
+  product.out = slot_rows(args, args.down.rows, context);
+  product.input = gated, product.input_tokens = product.tokens;
+  product.weight = args.down, product.bias = args.down_bias;
+  product.paired = product.groups.settled = true;
+  return product;
+}
+
+bool try_per_slot(const ExpertsArgs& args, Context& context) {
+  if (args.k == 0) return false;
+  const Routing routing(args);
+  const auto suits = [&](const Weight& weight, Gate gate, const ExpertBias& bias) {
+    return portable_tiles().suit(weight, gate, args.type, context) && !weight.order &&
+           on_16_bytes(bias, 2);
+  };
+  if (!are_few(args, routing) || routing.adapters > 0 || !on_16_bytes(args.input, 2) ||
+      !suits(args.gate_up, args.gate, args.gate_up_bias) ||
+      !suits(args.down, Gate::none, args.down_bias)) {
+    return false;
+  }
+  auto* experts = static_cast<int32_t*>(context.scratch(routing.slots * sizeof(int32_t)));
+  const AnyProduct gate_up = gate_up_of(args, slot_rows(args, args.down.columns, context));
+  launch_slot_tiles(with_input_quantised(gate_up, context), {routing, experts}, context);
+  const AnyProduct down = down_of(args, gate_up.out, context);
+  launch_slot_tiles(with_input_quantised(down, context), {routing, nullptr}, context);
+  launch_sum(args, down.out, experts, context);
+  return true;
+}
+
 }  // namespace
 
 void launch_grouped(const ExpertsArgs& args, const TiledKernels& products,
@@ -28,28 +73,24 @@ void launch_grouped(const ExpertsArgs& args, const TiledKernels& products,
   const Routing routing(args);
   const ExpertsLora& lora = args.lora;
   const int32_t hidden = int32_t(args.down.rows), inner = int32_t(args.down.columns);
-  const auto slot_rows = [&](int64_t columns) {
-    return scratch_rows(routing.slots, columns, size_of(args.type), context);
-  };
   const int tile_height =
       products.tile_tokens(args.gate_up, double(routing.slots) / routing.choices(), context);
   const Plan plan = launch_plan(routing, tile_height, adapters.run_height(routing), context);
 
-  AnyProduct product{};
-  product.tokens = routing.slots, product.type = args.type, product.gate = Gate::none;
-  product.groups = {plan.tiles.tiles, plan.tiles.count, plan.tiles.capacity, tile_height};
-  product.paired = true;
+  const auto group = [&](AnyProduct& product, int32_t* counter) {
+    Groups& groups = product.groups;
+    groups.tiles = plan.tiles.tiles, groups.tile_count = plan.tiles.count;
+    groups.max_tiles = plan.tiles.capacity, groups.tile_tokens = tile_height;
+    groups.counter = counter, product.paired = true;
+  };
 
-  // With adapters, the gate waits for their deltas.
-  const Matrix gated = slot_rows(inner);
-  const bool adapted = targets(lora, lora.gate);
-  AnyProduct gate_up = product;
-  gate_up.out = adapted ? slot_rows(2 * inner) : gated;
-  gate_up.input = args.input, gate_up.input_tokens = args.tokens;
-  gate_up.weight = args.gate_up, gate_up.bias = args.gate_up_bias;
-  if (!adapted) gate_up.gate = args.gate;
-  gate_up.groups.input_rows = plan.tokens, gate_up.groups.counter = plan.zeros;
-  if (adapted) {
+  const Matrix gated = slot_rows(args, inner, context);
+  AnyProduct gate_up = gate_up_of(args, gated);
+  group(gate_up, plan.zeros);
+  gate_up.groups.input_rows = plan.tokens;
+  if (targets(lora, lora.gate)) {
+    // The gate waits for the adapters' deltas.
+    gate_up.out = slot_rows(args, 2 * inner, context), gate_up.gate = Gate::none;
     // Behind the product, this shrink took up to 1.7 times as long on an H200.
     const Deltas deltas{
         {lora.gate, lora.up}, hidden,   inner, args.input, gate_up.out, gated, args.gate,
@@ -62,12 +103,9 @@ void launch_grouped(const ExpertsArgs& args, const TiledKernels& products,
     launch(gate_up, products, context);
   }
 
-  AnyProduct down = product;
-  down.out = slot_rows(hidden);
-  down.input = gated, down.input_tokens = routing.slots;
-  down.weight = args.down, down.bias = args.down_bias;
-  down.groups.out_rows = plan.slots, down.groups.counter = plan.zeros + 1;
-  down.groups.settled = true;
+  AnyProduct down = down_of(args, gated, context);
+  group(down, plan.zeros + 1);
+  down.groups.out_rows = plan.slots;
   launch(down, products, context);
   if (targets(lora, lora.down)) {
     const Deltas deltas{{lora.down}, inner,      hidden,     gated,    down.out,
@@ -78,6 +116,7 @@ void launch_grouped(const ExpertsArgs& args, const TiledKernels& products,
 }
 
 void launch(const ExpertsArgs& args, Context& context) {
+  if (try_per_slot(args, context)) return;
   launch_grouped(args, portable_tiles(), portable_deltas(), context);
 }
 

@@ -1,8 +1,8 @@
 // The slots, sorted by expert and cut into the tiles of the grouped products.
 #pragma once
 
-#include "portable/experts/routing.h"
 #include "portable/linear/product.h"
+#include "portable/slots.h"
 
 namespace llm_kernels {
 

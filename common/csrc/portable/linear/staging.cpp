@@ -48,10 +48,6 @@ struct Permute : Kernel {
   }
 };
 
-bool on_16_bytes(const Matrix& matrix, int element) {
-  return aligned(16, element, matrix.data, matrix.stride);
-}
-
 template <class Element>
 void copy_rows(Matrix to, Matrix from, int64_t rows, int64_t columns, Context& context) {
   const int64_t row_blocks = ceil_div(columns, kCopyThreads * kCopyDepth);
@@ -137,11 +133,18 @@ bool fits_tiles(const Weight& weight, Gate gate, Float type) {
   return weight.format != WeightFormat::mxfp4 || scales_on(8, 1);
 }
 
-void launch(const AnyProduct& any, const TiledKernels& kernels, Context& context) {
+Product with_input_quantised(const AnyProduct& any, Context& context) {
   Product product = any;
+  if (any.weight.is_fp8() && !any.quantised && any.weight.columns > 0) {
+    quantise(product, any.input_tokens, context);
+    product.paired = product.groups.settled = true;
+  }
+  return product;
+}
+
+void launch(const AnyProduct& any, const TiledKernels& kernels, Context& context) {
+  Product product = with_input_quantised(any, context);
   const Weight& weight = product.weight;
-  bool staged = weight.is_fp8() && !any.quantised && weight.columns > 0;
-  if (staged) quantise(product, any.input_tokens, context);
 
   // With groups, only the device knows which rows of the result are written.
   const bool out_aligned = on_16_bytes(product.out, 2);
@@ -150,7 +153,7 @@ void launch(const AnyProduct& any, const TiledKernels& kernels, Context& context
     return launch_product_simple(product, context);
   }
 
-  staged |= align<uint16_t>(product.bias, weight.experts, weight.rows, context);
+  bool staged = align<uint16_t>(product.bias, weight.experts, weight.rows, context);
   if (weight.order) {
     permute(product, context);
     staged = true;

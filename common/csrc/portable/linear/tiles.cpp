@@ -5,6 +5,7 @@
 // columns and add up in shared memory, in order. Large teams keep a small weight spread over the
 // GPU.
 #include "portable/indexing.h"
+#include "portable/linear/slot_tiles.h"
 #include "portable/linear/tall_tiles.h"
 #include "portable/linear/tile_results.h"
 
@@ -36,6 +37,7 @@ struct TileProduct : Kernel {
   using Sums = TileSums[2];
 
   struct Shared {
+    Places places;                                 // spares the main loop their registers
     WarpSums sums[resident_warps(device::kWarp)];  // the launch has room for its warps
   };
 
@@ -43,6 +45,7 @@ struct TileProduct : Kernel {
   RowBands bands;
   Divisor row_blocks;
   int team_log;  // a team has 2^team_log warps
+  SlotTiles slots;
 
   DEVICE void load_inputs(Inputs& inputs, const InputRows& rows, unsigned first, int n) const {
     using Element = std::conditional_t<Codes::kFp8, uint8_t, T>;
@@ -83,7 +86,8 @@ struct TileProduct : Kernel {
     }
   }
 
-  DEVICE void add_up(Sums& sums, const Places& places, int band) const {
+  DEVICE void add_up(Sums& sums, Places places, int band) const {
+    if (slots.experts) places.first = slots.routing.token_of(places.first);
     const Tiles tiles(product.weight, places.expert, bands, band);
     const unsigned stride = kTurn << team_log, end = product.weight.columns;
     unsigned first = (uniform_warp() & ((1 << team_log) - 1)) * kTurn;
@@ -91,6 +95,7 @@ struct TileProduct : Kernel {
 #pragma unroll
     for (int i = 0; i < Loaded::kPieces; ++i)
       rows[i] = input_row(product, places, Loaded::place(i).row);
+    await_inputs();
 #pragma unroll 1
     for (; first < end; first += stride) {
       if constexpr (Codes::kFp8) {
@@ -113,17 +118,31 @@ struct TileProduct : Kernel {
     }
   }
 
+  DEVICE Places find_places(int tile) const {
+    if (slots.routing.slots == 0) return places_of(product, tile, 0, kTileRows);
+    const int expert = slots.routing.expert_of(tile);
+    return {expert, tile, expert >= 0};
+  }
+
   DEVICE void operator()(Shared& shared) const {
     const auto in_grid = row_blocks.divide(device::block());
     const int teams = warps() >> team_log, first_band = in_grid.rest * teams;
     const int band = first_band + (warp() >> team_log);
-    await_inputs();
-    const Places places = places_of(product, in_grid.whole, 0, kTileRows);
-    if (places.count <= 0) return;
+    // Ahead of its own wait, add_up() reads only what the tiles say.
+    const bool has_tiles = product.groups.tiles || slots.routing.slots > 0;
+    if (has_tiles && !product.groups.settled) await_with();
+    const Places found = find_places(in_grid.whole);
+    if (slots.experts && first_band == 0) {
+      await_with();
+      if (device::thread() == 0) slots.experts[found.first] = found.expert;
+    }
+    if (found.count <= 0) return await_inputs();
+    if (device::thread() == 0) shared.places = found;
     Sums sums = {};
-    if (bands.first_column(band) < bands.width) add_up(sums, places, band);
+    bands.first_column(band) < bands.width ? add_up(sums, found, band) : await_inputs();
     shared.sums[warp()].put(sums);
     device::barrier();
+    const Places places = shared.places;
     const auto write = [&](int team, int token, int row, int column) INLINED {
       const auto sums_of = [&](int half) {
         return add_quads(team << team_log, (team + 1) << team_log,
@@ -150,14 +169,10 @@ int matrix_tile_tokens(const Weight& weight, double mean_tokens, const Context& 
   return mean_tokens > most_short && !context.batch_invariant ? tall : kTileRows;
 }
 
-void launch_matrix_tiles(const Product& product, Context& context) {
+void launch_short_tiles(const Product& product, int64_t tiles, const SlotTiles& slots,
+                        Context& context) {
   constexpr int kMinWarps = 2;
   const Weight& weight = product.weight;
-  const Groups& groups = product.groups;
-  const int height = groups.tiles ? groups.tile_tokens
-                                  : matrix_tile_tokens(weight, double(product.tokens), context);
-  if (height > kTileRows) return launch_tall_tiles(product, context);
-  const int64_t tiles = groups.tiles ? groups.max_tiles : ceil_div(product.tokens, height);
   const int64_t teams = ceil_div(weight.rows, 2 * kTileRows);  // for each tile
   const int lanes = device::traits(context).warp, resident = resident_warps(lanes);
   // Teams double while all of them fit the GPU at once. The size of a team sets the order of a sum,
@@ -171,14 +186,29 @@ void launch_matrix_tiles(const Product& product, Context& context) {
     const int team_log = ceil_log2(min<int64_t>(min(room / 2 + 1, turns), resident));
     const int warps = max(1 << team_log, kMinWarps);
     const int64_t row_blocks = ceil_div(teams, warps >> team_log);
-    const TileProduct<Codes> kernel{
-        {}, product, RowBands::of(product), Divisor(row_blocks), team_log};
-    device::launch_sized(kernel, tiles * row_blocks, warps * lanes, warps * sizeof(WarpSums),
-                         context);
+    const TileProduct<Codes> kernel{{},       product, RowBands::of(product), Divisor(row_blocks),
+                                    team_log, slots};
+    constexpr size_t kFixedBytes = offsetof(typename TileProduct<Codes>::Shared, sums);
+    device::launch_sized(kernel, tiles * row_blocks, warps * lanes,
+                         kFixedBytes + warps * sizeof(WarpSums), context);
   });
 }
 
+void launch_matrix_tiles(const Product& product, Context& context) {
+  const Groups& groups = product.groups;
+  const int height = groups.tiles
+                         ? groups.tile_tokens
+                         : matrix_tile_tokens(product.weight, double(product.tokens), context);
+  if (height > kTileRows) return launch_tall_tiles(product, context);
+  const int64_t tiles = groups.tiles ? groups.max_tiles : ceil_div(product.tokens, height);
+  launch_short_tiles(product, tiles, {}, context);
+}
+
 }  // namespace
+
+void launch_slot_tiles(const Product& product, const SlotTiles& slots, Context& context) {
+  launch_short_tiles(product, slots.routing.slots, slots, context);
+}
 
 TiledKernels portable_tiles() {
   return {suits_matrix_tiles, matrix_tile_tokens, launch_matrix_tiles};

@@ -366,15 +366,6 @@ void launch_product(const ExpertsArgs& args, const Routing& routing, Matrix inpu
   });
 }
 
-// Slots of one expert each read it, though mostly from L2. On an H100 that beats the plan and its
-// launches at 8 tokens of Qwen3-30B-A3B (int4: 53 against 60 us) but not at 16 (87 against 83), and
-// loses at 4 tokens on Mixtral's few experts.
-bool is_few(const ExpertsArgs& args, const Routing& routing) {
-  constexpr int kMostSlots = 64;
-  return routing.slots <= kMostSlots &&
-         (args.tokens <= 2 || 2 * routing.slots <= routing.choices());
-}
-
 bool suits(const Weight& weight, Gate gate, Float type) {
   const int64_t groups = weight.is_4_bit() ? ((weight.columns - 1) >> weight.group_shift) + 1
                                            : ceil_div(weight.columns, kFp8Block);
@@ -394,7 +385,7 @@ bool suits(const ExpertsLora& lora, const AdapterPair& pair) {
 
 bool try_streamed(const ExpertsArgs& args, const Routing& routing, Context& context) {
   const ExpertsLora& lora = args.lora;
-  if (context.batch_invariant || !is_few(args, routing) || args.k > kMaxWarps ||
+  if (context.batch_invariant || !are_few(args, routing) || args.k > kMaxWarps ||
       !suits(args.gate_up, args.gate, args.type) || !suits(args.down, Gate::none, args.type) ||
       !wide_rows(args.type, args.input) || !suits(lora, lora.gate) || !suits(lora, lora.up) ||
       !suits(lora, lora.down)) {

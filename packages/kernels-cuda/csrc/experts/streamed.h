@@ -1,7 +1,7 @@
 // The experts of a few tokens, in two launches and with no plan.
 #pragma once
 
-#include "portable/experts/routing.h"
+#include "portable/slots.h"
 
 namespace llm_kernels {
 

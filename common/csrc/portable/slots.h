@@ -14,6 +14,7 @@ struct Routing {
   Divisor k;
   int32_t slots, experts, adapters;
 
+  Routing() = default;
   explicit Routing(const ExpertsArgs& args)
       : ids(args.topk_ids),
         map(args.expert_map),
@@ -47,5 +48,14 @@ struct Routing {
     return or_none(read(adapter_indices, token), adapters);
   }
 };
+
+// Whether slots so seldom share an expert that each may read its own. On an H100 the tuned kernels
+// gain by that at 8 tokens of Qwen3-30B-A3B (int4: 53 against 60 us) but not at 16 (87 against 83),
+// and lose at 4 tokens on Mixtral's few experts.
+inline bool are_few(const ExpertsArgs& args, const Routing& routing) {
+  constexpr int kMostSlots = 64;
+  return routing.slots <= kMostSlots &&
+         (args.tokens <= 2 || 2 * routing.slots <= routing.choices());
+}
 
 }  // namespace llm_kernels
