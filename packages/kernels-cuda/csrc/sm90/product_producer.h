@@ -32,7 +32,8 @@ class ProductProducer {
     int item = place_.cluster;
     Work work = Work::of(item, p_, place_);
     meet_initialised(p_);
-    if (p_.plan.sharers > 1) await_cluster();
+    // Only sharers need this. But racecheck holds the consumers until all live warps have waited.
+    if (p_.plan.cluster_blocks() > 1) await_cluster();
     await_inputs();
     JobCursor job;
     for (int turn = 0; work.count != Work::kEnd; turn ^= 1) {
