@@ -82,13 +82,18 @@ def chain(rig, name, tokens):
 @each_sample
 @pytest.mark.parametrize("tokens", [1, 24, 300, 4100])
 def test_dependent_launches(rig, name, tokens):
-    launches, memory = chain(rig, name, tokens)
-    initial = [words.clone() for words in memory]
-    for launch in launches:
-        launch()
-        synchronize(rig.device)
-    want = [words.clone() for words in memory]
-    assert not torch.equal(bits(want[-4]), bits(want[-3])), "stale results would go unseen"
+    # A single token may draw no adapter or no expert, and then all its results are the same.
+    for _ in range(4):
+        launches, memory = chain(rig, name, tokens)
+        initial = [words.clone() for words in memory]
+        for launch in launches:
+            launch()
+            synchronize(rig.device)
+        want = [words.clone() for words in memory]
+        if not torch.equal(bits(want[-4]), bits(want[-3])):
+            break
+    else:
+        pytest.fail("stale results would go unseen")
 
     replay, _ = capture(rig.device, lambda: [launch() for launch in launches])
     for _ in range(5):
