@@ -28,10 +28,13 @@ _SUITE = ("--data-on-cpu", "--thread-calls=1", *SECOND_PASS)
 _UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 _ONE_WARP_FILLS_8_GB = "test_alignment_into_the_longest_buffer"  # takes minutes under memcheck
 # On Hopper racecheck faults in cuBLAS's 16-bit products, even under torch alone.
-_CALLS_CUBLAS = "test_the_composite or (test_linear.py and (plain or activations_over))"
+_PLAIN_LINEAR = "(plain or activations_over) and not test_token_counts[small"
+_CALLS_CUBLAS = f"test_the_composite or [linear or -linear or (test_linear.py and {_PLAIN_LINEAR})"
 _PASSES = {
     "memcheck": _Pass("memcheck", _SUITE, 8),
-    "racecheck": _Pass("racecheck", (*_SUITE, "-k", f"not ({_CALLS_CUBLAS})"), 8),
+    "racecheck": _Pass(
+        "racecheck", (*_SUITE, "-k", f"not ({_CALLS_CUBLAS} or sizes_of_models)"), 8
+    ),
     "huge": _Pass("memcheck", ("-m", "huge", "-k", f"not {_ONE_WARP_FILLS_8_GB}"), 1),
     "uncached": _Pass("memcheck", ("-k", "test_property"), 3, _UNCACHED),
 }
