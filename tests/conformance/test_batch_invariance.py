@@ -128,7 +128,7 @@ def product_cases(data):
     """A GPU splits long rows by the number of tokens, and changes its tiles with it. A CPU takes
     less to show that."""
     small = data.device.type == "cpu"
-    rig, hidden, inner = Rig(data.device, 0), 288 if small else 2080, 32 if small else 544
+    rig, hidden, inner = Rig(data.device, 0), 288 if small else 2080, 128 if small else 640
     x, scores = data.normal(TOKENS, hidden), data.normal(TOKENS, 8, dtype=float32)
     weights, ids = scores.softmax(1).topk(3)
     indices, bias = data.integers(-1, 2, TOKENS), data.normal(2 * inner)

@@ -32,7 +32,7 @@ def test_token_counts(rig, format, token_counts):
 
 
 @each_format
-@sweep("token_counts", [3, 40, 300], large_above=3)
+@sweep("token_counts", [1, 3, 40, 300], large_above=3)
 def test_whole_tiles_and_each_activation(rig, format, token_counts):
     for tokens in token_counts:
         layer = make(rig, format, tokens, experts=3, hidden=256, inner=128, biases=tokens > 3)

@@ -125,6 +125,16 @@ def test_int4_groups_zero_points_and_act_order(rig, group, token_counts):
             check_linear(rig, rig.normal(tokens, columns, dtype=dtype), weight, None, activation)
 
 
+@each_half
+@pytest.mark.parametrize("group", [64, 128, 256, -1])
+def test_int4_in_whole_groups_at_few_tokens(rig, dtype, group):
+    """A kernel may apply scales and zero points to its sums, which a large mean then strains."""
+    for scales_dtype, zero_points, mean in zip(HALVES, (True, False), (0, 50), strict=True):
+        weight = checkpoints.int4(rig, (80, 512), scales_dtype, "gptq", group, zero_points)
+        for tokens, activation in (1, "silu"), (13, None):
+            check_linear(rig, rig.normal(tokens, 512, dtype=dtype) + mean, weight, None, activation)
+
+
 @each_float
 @sweep("token_counts", [2, 140], large_above=2)
 def test_int4_scales_of_another_dtype(rig, dtype, token_counts):
@@ -135,7 +145,7 @@ def test_int4_scales_of_another_dtype(rig, dtype, token_counts):
 
 
 @each_format
-@sweep("sizes", [40, 296], large_above=40)
+@sweep("sizes", [40, 128, 296], large_above=128)
 def test_one_hot_tokens_give_the_weights_values(rig, format, sizes):
     """Every code must meet its own channel, scale and zero point. 448 is an fp8 code as it is."""
     for columns, dtype in ((fit(format, size), dtype) for size in sizes for dtype in HALVES):

@@ -58,6 +58,7 @@ struct WeightRow {
 template <WeightFormat kWhich, class T>
 struct CodesOf : Format<kWhich, T> {
   using Group = GroupScales<std::conditional_t<kWhich == WeightFormat::int4, F16, uint8_t>>;
+  static constexpr bool kUnscaled = false;  // whether they are those of unscaled_int4.h
 
   DEVICE void prepare(const Weight&, const WeightRow&) {}
 
@@ -110,33 +111,51 @@ struct Fp8Codes : CodesOf<WeightFormat::fp8, F16> {
 // 4-bit values are worked out in fp32, since few GPUs have arithmetic in bf16. By the order of a
 // run, a piece is nibbles i and i + 4 of each word.
 
+// In an fp32's fraction, a byte's upper nibble adds its value to 16, and its lower nibble to 256.
+// So two pieces share their shifts.
+DEVICE float plus_base(uint32_t word, bool upper) {
+  return device::float_of(
+      device::and_or(word, upper ? 15 << 19 : 15 << 15, device::bits_of(upper ? 16.f : 256.f)));
+}
+
+// A row's scale and zero point in one group, as loaded.
+struct Int4Scale {
+  Pack<F16, 1> bits;
+  uint32_t zeros;
+
+  DEVICE void load(const Weight& weight, const GroupScales<F16>& group, unsigned row) {
+    bits = Pack<F16, 1>::load(group.scales + row);
+    zeros = weight.zeros ? group.zeros[row / 8] : kDefaultZeros;
+  }
+
+  template <class T>
+  DEVICE float value(const Weight& weight) const {
+    const float given =
+        weight.scales_type == Float::f16 ? bits[0] : Pack<Bf16, 1>{{bits.words[0]}}[0];
+    return Pack<T, 1>::round({given})[0];
+  }
+
+  // In the lowest nibble.
+  DEVICE uint32_t zero(unsigned row) const { return zeros >> row % 8 * 4; }
+};
+
+// Every step but the last rounding is exact.
 template <class T>
 struct Int4Codes : CodesOf<WeightFormat::int4, T> {
   static constexpr int kColumns = kRun;
   Pack<float, 4> codes;
-  Pack<F16, 1> scale_bits;
-  uint32_t zeros;
+  Int4Scale given;
   float scale, offsets[2];
 
   DEVICE void load(const Weight& weight, const GroupScales<F16>& group, const WeightRow& row,
                    unsigned column) {
     codes = row.load<Int4Codes>(column);
-    scale_bits = Pack<F16, 1>::load(group.scales + row.index);
-    zeros = weight.zeros ? group.zeros[row.index / 8] : kDefaultZeros;
-  }
-
-  // In an fp32's fraction, a byte's upper nibble adds its value to 16, and its lower nibble to 256.
-  // So two pieces share their shifts. Every step but the last rounding is exact.
-  static DEVICE float plus_base(uint32_t word, bool upper) {
-    return device::float_of(
-        device::and_or(word, upper ? 15 << 19 : 15 << 15, device::bits_of(upper ? 16.f : 256.f)));
+    given.load(weight, group, row.index);
   }
 
   DEVICE void prepare(const Weight& weight, const WeightRow& row) {
-    const float given =
-        weight.scales_type == Float::f16 ? scale_bits[0] : Pack<Bf16, 1>{{scale_bits.words[0]}}[0];
-    scale = Pack<T, 1>::round({given})[0];
-    offsets[0] = -plus_base(zeros >> row.index % 8 * 4 << 15, false) * scale;
+    scale = given.value<T>(weight);
+    offsets[0] = -plus_base(given.zero(row.index) << 15, false) * scale;
     offsets[1] = device::fma(256 - 16, scale, offsets[0]);
   }
 

@@ -8,6 +8,7 @@
 #include "portable/linear/slot_tiles.h"
 #include "portable/linear/tall_tiles.h"
 #include "portable/linear/tile_results.h"
+#include "portable/linear/unscaled_int4.h"
 
 namespace llm_kernels {
 namespace {
@@ -54,12 +55,13 @@ struct TileProduct : Kernel {
       const unsigned own = Tiles::column_at(n, Loaded::place(i).depth);
       const Element* from = row_of<Element>(product.input, rows[i]) + first + own;
       inputs[i] = Input::load_or_zeros(reinterpret_cast<const F16*>(from),
-                                       first + own < unsigned(product.weight.columns));
+                                       Tiles::has_column(product.weight, first + own));
     }
   }
 
   // The n-th product of a step.
-  static DEVICE void multiply(Sums& sums, const Step& step, const Inputs& inputs, int n) {
+  static DEVICE void multiply(Sums& sums, TileSums& totals, const Step& step, const Inputs& inputs,
+                              int n) {
     Loaded input;
 #pragma unroll
     for (int both = 0; both < Loaded::kPieces * Loaded::Piece::kWords; ++both) {
@@ -68,12 +70,15 @@ struct TileProduct : Kernel {
     }
     const HeldTile<T> weights[2] = {step.tile(0, n), step.tile(1, n)};
     add_products(sums, weights, input);
+    if constexpr (Codes::kUnscaled) totals.add_product(Codes::ones(), input);
   }
 
-  // On an H200, loading 4-bit weights a step ahead lost more by its registers than it gained.
-  DEVICE void multiply_step(Sums& sums, const Tiles& tiles, const InputRows& rows,
-                            unsigned first) const {
+  // For unscaled int4 it returns each token's total. On an H200, loading 4-bit weights a step ahead
+  // lost more by its registers than it gained.
+  DEVICE TileSums multiply_step(Sums& sums, const Tiles& tiles, const InputRows& rows,
+                                unsigned first) const {
     Step step = tiles.load(first);
+    TileSums totals = {};
 #pragma unroll
     for (int batch = 0; batch < Tiles::kProducts; batch += kBatch) {
       Inputs inputs[kBatch];
@@ -82,8 +87,9 @@ struct TileProduct : Kernel {
       if constexpr (kBatch > 1) device::keep_load_order();
       if (batch == 0) tiles.prepare(step);
 #pragma unroll
-      for (int n = 0; n < kBatch; ++n) multiply(sums, step, inputs[n], batch + n);
+      for (int n = 0; n < kBatch; ++n) multiply(sums, totals, step, inputs[n], batch + n);
     }
+    return totals;
   }
 
   DEVICE void add_up(Sums& sums, Places places, int band) const {
@@ -112,6 +118,11 @@ struct TileProduct : Kernel {
           multiply_step(unscaled, tiles, rows, first + done);
         }
         scales.add(sums, unscaled, of_input);
+      } else if constexpr (Codes::kUnscaled) {
+        const BandScales<T> scales(product.weight, places.expert, bands, band, first);
+        Sums unscaled = {};
+        const TileSums totals = multiply_step(unscaled, tiles, rows, first);
+        scales.add(sums, unscaled, totals);
       } else {
         multiply_step(sums, tiles, rows, first);
       }
@@ -180,7 +191,7 @@ void launch_short_tiles(const Product& product, int64_t tiles, const SlotTiles& 
   const int64_t room =
       sm_count(context) * resident / (teams * (context.batch_invariant ? 1 : tiles));
 
-  with_codes(weight, product.type, [&](auto codes) {
+  const auto launch_with = [&](auto codes) {
     using Codes = decltype(codes);
     const int64_t turns = ceil_div(weight.columns, turn_columns<Codes>(lanes));
     const int team_log = ceil_log2(min<int64_t>(min(room / 2 + 1, turns), resident));
@@ -191,7 +202,10 @@ void launch_short_tiles(const Product& product, int64_t tiles, const SlotTiles& 
     constexpr size_t kFixedBytes = offsetof(typename TileProduct<Codes>::Shared, sums);
     device::launch_sized(kernel, tiles * row_blocks, warps * lanes,
                          kFixedBytes + warps * sizeof(WarpSums), context);
-  });
+  };
+  if (!may_stay_unscaled(weight)) return with_codes(weight, product.type, launch_with);
+  with_half_type(product.type,
+                 [&](auto element) { launch_with(UnscaledInt4Codes<decltype(element)>{}); });
 }
 
 void launch_matrix_tiles(const Product& product, Context& context) {

@@ -26,10 +26,12 @@ struct RowBands {
   }
 };
 
+constexpr int kMaxStep = kFp8Block;
+
 // The columns of a step, on a device with warps of `lanes`.
 template <class Codes>
 constexpr int step_columns(int lanes) {
-  return min(min(4, Codes::kColumns / 4) * lanes, kFp8Block);
+  return min(min(4, Codes::kColumns / 4) * lanes, kMaxStep);
 }
 
 template <class Codes, int kColumns = step_columns<Codes>(device::kWarp)>
@@ -88,16 +90,20 @@ class WeightTiles {
     return column_of(share, n * Held::kRowPieces + depth / 8 / Held::kRowLanes) + depth % 8;
   }
 
+  static DEVICE bool has_column(const Weight& weight, unsigned column) {
+    return Codes::kUnscaled || column < unsigned(weight.columns);  // those come in whole steps
+  }
+
   // Starts the loads. Columns past the end become zeros.
   DEVICE Step load(unsigned first) const {
     Step step = {};
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
       const unsigned column = first + column_of(Held::place(0).depth / 8, load * kLoadPieces);
-      if (column >= unsigned(weight_.columns)) continue;
+      if (!has_column(weight_, column)) continue;
       typename Codes::Group group(weight_, expert_, column);
-      if constexpr (Codes::kBits == 4) hold(group.scales);
-      if constexpr (Codes::kInt4) hold(group.zeros);
+      if constexpr (Codes::kBits == 4 && !Codes::kUnscaled) hold(group.scales);
+      if constexpr (Codes::kInt4 && !Codes::kUnscaled) hold(group.zeros);
 #pragma unroll
       for (int n = 0; n < kRows; ++n) {
         step.codes[n % 2][n / 2][load].load(weight_, group, rows_[n % 2][n / 2], column);
