@@ -3,6 +3,7 @@
 #include "launch/moe_sum.h"
 #include "portable/linear/slot_tiles.h"
 #include "portable/linear/staging.h"
+#include "portable/pack.h"
 
 namespace llm_kernels {
 namespace {
@@ -49,9 +50,9 @@ bool try_per_slot(const ExpertsArgs& args, Context& context) {
   const Routing routing(args);
   const auto suits = [&](const Weight& weight, Gate gate, const ExpertBias& bias) {
     return portable_tiles().suit(weight, gate, args.type, context) && !weight.order &&
-           on_16_bytes(bias, 2);
+           wide_rows(args.type, bias);
   };
-  if (!are_few(args, routing) || routing.adapters > 0 || !on_16_bytes(args.input, 2) ||
+  if (!are_few(args, routing) || routing.adapters > 0 || !wide_rows(args.type, args.input) ||
       !suits(args.gate_up, args.gate, args.gate_up_bias) ||
       !suits(args.down, Gate::none, args.down_bias)) {
     return false;

@@ -48,6 +48,10 @@ struct Permute : Kernel {
   }
 };
 
+bool on_16_bytes(const Matrix& matrix, int element) {
+  return aligned(16, element, matrix.data, matrix.stride);
+}
+
 template <class Element>
 void copy_rows(Matrix to, Matrix from, int64_t rows, int64_t columns, Context& context) {
   const int64_t row_blocks = ceil_div(columns, kCopyThreads * kCopyDepth);

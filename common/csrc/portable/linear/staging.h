@@ -2,8 +2,8 @@
 // slow kernel.
 #pragma once
 
+#include "portable/integers.h"
 #include "portable/linear/product.h"
-#include "portable/pack.h"
 
 namespace llm_kernels {
 
@@ -19,10 +19,6 @@ struct AnyProduct : Product {
 inline Matrix scratch_rows(int64_t rows, int64_t columns, int element, Context& context) {
   const int64_t stride = round_up(columns, 16 / element);
   return {context.scratch(rows * stride * element), stride};
-}
-
-inline bool on_16_bytes(const Matrix& matrix, int element) {
-  return aligned(16, element, matrix.data, matrix.stride);
 }
 
 // The first step of launch(): an fp8 weight's input becomes codes in scratch memory, unless it is.

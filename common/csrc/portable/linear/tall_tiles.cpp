@@ -31,7 +31,7 @@ struct TallProduct : Kernel {
   // A step's input, in the order of its products' depths.
   struct Stage {
     // HIP's host pass does not know its width, so this has room for any.
-    Pack<T, 8> pieces[kFp8Block / 8][tall_tokens(64) + 2];  // padded, for the banks
+    Pack<T, 8> pieces[kMaxStep / 8][tall_tokens(64) + 2];  // padded, for the banks
     alignas(16) float scales[tall_tokens(64)];
 
     DEVICE LoadedTile<T> tile(int token_tile, int n) const {
@@ -190,19 +190,17 @@ struct TallProduct : Kernel {
 
 }  // namespace
 
-void launch_tall_tiles(const Product& product, Context& context) {
-  constexpr int kMinPartColumns = 2 * kFp8Block, kMaxParts = 16;
+void launch_tall_tiles(const Product& product, int64_t tiles, Context& context) {
+  constexpr int kMinPartColumns = 2 * kMaxStep, kMaxParts = 16;
   const Weight& weight = product.weight;
   const int lanes = device::traits(context).warp, warps = band_warps(lanes);
-  const int64_t tiles = product.groups.tiles ? product.groups.max_tiles
-                                             : ceil_div(product.tokens, tall_tokens(lanes));
   const int64_t row_blocks = ceil_div(weight.rows, 2 * kTileRows * warps);
   // An SM holds one block, or two with waves of 64.
   const int64_t room = sm_count(context) * (lanes == 64 ? 2 : 1);
   const int64_t most =
       product.groups.tiles ? 1 : min<int64_t>(room / (tiles * row_blocks), kMaxParts);
   const int64_t part_columns = max<int64_t>(
-      round_up(ceil_div(weight.columns, max<int64_t>(most, 1)), kFp8Block), kMinPartColumns);
+      round_up(ceil_div(weight.columns, max<int64_t>(most, 1)), kMaxStep), kMinPartColumns);
   const Parts parts = make_parts(product, int(ceil_div(weight.columns, part_columns)), context);
   const RowBands bands = RowBands::of(product);
   with_codes(weight, product.type, [&](auto codes) {

@@ -9,6 +9,6 @@ namespace llm_kernels {
 constexpr int tall_tokens(int lanes) { return min(64, 2 * lanes); }
 
 // The order of its sums depends on the number of tokens.
-void launch_tall_tiles(const Product& product, Context& context);
+void launch_tall_tiles(const Product& product, int64_t tiles, Context& context);
 
 }  // namespace llm_kernels

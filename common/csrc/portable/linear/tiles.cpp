@@ -213,8 +213,8 @@ void launch_matrix_tiles(const Product& product, Context& context) {
   const int height = groups.tiles
                          ? groups.tile_tokens
                          : matrix_tile_tokens(product.weight, double(product.tokens), context);
-  if (height > kTileRows) return launch_tall_tiles(product, context);
   const int64_t tiles = groups.tiles ? groups.max_tiles : ceil_div(product.tokens, height);
+  if (height > kTileRows) return launch_tall_tiles(product, tiles, context);
   launch_short_tiles(product, tiles, {}, context);
 }
 
